@@ -1,0 +1,159 @@
+//! MySQL's compressed transactions and MariaDB's compressed events.
+
+use std::io::{self, Read};
+
+use super::Malformed;
+use super::batch::Batch;
+use super::build::Stamp;
+use super::event::{EVENT_LEN_MAX, Event, Kind};
+use super::format::Format;
+use super::reader::{Reader, put_packed};
+use super::scan::Scanner;
+
+const FIELD_END: u64 = 0;
+const FIELD_SIZE: u64 = 1;
+const FIELD_METHOD: u64 = 2;
+const FIELD_PLAIN_SIZE: u64 = 3;
+const METHOD_ZSTD: u64 = 0;
+const METHOD_NONE: u64 = 255;
+
+pub const NESTED: Malformed = Malformed::Invalid("a compressed transaction holds another");
+
+/// How much of a payload is unpacked at a time, unless one event is larger.
+const STEP_LEN: u64 = 256 << 10;
+
+/// Unpacks a TRANSACTION_PAYLOAD event batch by batch, so that its size does not matter.
+///
+/// The inner events run from BEGIN to XID and have no checksums. Offsets in the batches count from
+/// the start of the unpacked bytes.
+pub struct Payload<'a> {
+    plain: Box<dyn Read + 'a>,
+    scanner: Scanner,
+    partial_event: Vec<u8>,
+}
+
+impl<'a> Payload<'a> {
+    pub fn open(event: Event<'a>, format: &Format) -> Result<Self, Malformed> {
+        Ok(Self {
+            plain: unpack(event)?,
+            scanner: Scanner::for_payload(format),
+            partial_event: Vec::new(),
+        })
+    }
+
+    pub fn next_batch(&mut self) -> Result<Option<Batch>, Malformed> {
+        let mut bytes = std::mem::take(&mut self.partial_event);
+        while Event::first(&bytes, false)?.is_none() {
+            let read = self
+                .plain
+                .by_ref()
+                .take(STEP_LEN)
+                .read_to_end(&mut bytes)
+                .map_err(failed)?;
+            if read == 0 {
+                return if bytes.is_empty() {
+                    Ok(None)
+                } else {
+                    Err(Malformed::Truncated)
+                };
+            }
+        }
+        let bytes = bytes::Bytes::from(bytes);
+        let batch = self.scanner.scan(&bytes).map_err(|bad| bad.cause)?;
+        self.partial_event = bytes[batch.bytes().len()..].to_vec();
+        Ok(Some(batch))
+    }
+}
+
+/// The first event of a payload, which says what kind of transaction it holds.
+pub fn first_inner_event(event: Event<'_>) -> Result<Vec<u8>, Malformed> {
+    let mut plain = unpack(event)?;
+    let mut bytes = Vec::new();
+    loop {
+        if let Some(first) = Event::first(&bytes, false)? {
+            bytes.truncate(first.len());
+            return Ok(bytes);
+        }
+        if plain
+            .by_ref()
+            .take(1024)
+            .read_to_end(&mut bytes)
+            .map_err(failed)?
+            == 0
+        {
+            return Err(Malformed::Truncated);
+        }
+    }
+}
+
+fn unpack<'a>(event: Event<'a>) -> Result<Box<dyn Read + 'a>, Malformed> {
+    let mut body = Reader::new(event.body());
+    let mut method = METHOD_NONE;
+    loop {
+        match body.packed()? {
+            FIELD_END => break,
+            FIELD_METHOD => method = Reader::new(body.packed_bytes()?).packed()?,
+            _ => _ = body.packed_bytes()?,
+        }
+    }
+    match method {
+        METHOD_ZSTD => Ok(Box::new(
+            zstd::Decoder::with_buffer(body.rest()).map_err(failed)?,
+        )),
+        METHOD_NONE => Ok(Box::new(body.rest())),
+        _ => Err(Malformed::Invalid(
+            "the transaction is compressed by an unknown method",
+        )),
+    }
+}
+
+/// Writes a payload event around a zstd frame that unpacks to `plain_len` bytes.
+pub fn payload_event(stamp: Stamp, out: &mut Vec<u8>, frame: &[u8], plain_len: u64) {
+    stamp.event(out, Kind::TRANSACTION_PAYLOAD, 0, |body| {
+        let fields = [
+            (FIELD_METHOD, METHOD_ZSTD),
+            (FIELD_PLAIN_SIZE, plain_len),
+            (FIELD_SIZE, frame.len() as u64),
+        ];
+        for (field, value) in fields {
+            put_packed(body, field);
+            let len_at = body.len();
+            body.push(0);
+            put_packed(body, value);
+            body[len_at] = (body.len() - len_at - 1) as u8;
+        }
+        put_packed(body, FIELD_END);
+        body.extend_from_slice(frame);
+    });
+}
+
+/// Unpacks MariaDB's form: a byte that gives the width of a big-endian length, that length, zlib.
+pub fn inflate_mariadb(packed: &[u8]) -> Result<Vec<u8>, Malformed> {
+    let mut packed = Reader::new(packed);
+    let width = usize::from(packed.u8()? & 0x07);
+    let len = packed
+        .take(width)?
+        .iter()
+        .fold(0, |len, &byte| len << 8 | u64::from(byte));
+    if len > EVENT_LEN_MAX as u64 {
+        return Err(Malformed::Compression(format!(
+            "it claims to hold {len} bytes"
+        )));
+    }
+    let mut plain = Vec::new();
+    let inflater = flate2::bufread::ZlibDecoder::new(packed.rest());
+    inflater
+        .take(len + 1)
+        .read_to_end(&mut plain)
+        .map_err(failed)?;
+    if plain.len() as u64 != len {
+        return Err(Malformed::Compression(format!(
+            "it does not hold the stated {len} bytes"
+        )));
+    }
+    Ok(plain)
+}
+
+pub fn failed(error: io::Error) -> Malformed {
+    Malformed::Compression(error.to_string())
+}

@@ -1,0 +1,148 @@
+//! The events that carry one GTID or a file's starting set.
+
+use super::Malformed;
+use super::event::{Event, Kind};
+use super::gtid::{Gtid, GtidSet, MariaGtid, Origin, Tag, Uuid};
+use super::reader::Reader;
+
+/// The GTID that `event` gives its transaction, if any.
+#[inline]
+pub fn gtid_of(event: Event<'_>) -> Result<Option<Gtid>, Malformed> {
+    Ok(match event.kind() {
+        Kind::GTID => {
+            let mut body = Reader::new(event.body());
+            let _flags = body.u8()?;
+            let origin = Origin {
+                uuid: Uuid(body.array()?),
+                tag: Tag::NONE,
+            };
+            Some(Gtid::MySql(origin, body.u64()?))
+        }
+        Kind::TAGGED_GTID => Some(tagged_gtid(Reader::new(event.body()))?),
+        Kind::MARIADB_GTID => Some(Gtid::Maria(MariaGtidEvent::parse(event)?.gtid)),
+        _ => None,
+    })
+}
+
+/// The GTIDs before a file, from its PREVIOUS_GTIDS or GTID_LIST event.
+pub fn starting_set(event: Event<'_>) -> Result<Option<GtidSet>, Malformed> {
+    match event.kind() {
+        Kind::PREVIOUS_GTIDS => GtidSet::decode(event.body()).map(Some),
+        Kind::MARIADB_GTID_LIST => {
+            let mut body = Reader::new(event.body());
+            let mut set = GtidSet::default();
+            // The top four bits are flags. Each domain's latest GTID comes last.
+            for _ in 0..body.u32()? & 0x0fff_ffff {
+                let (domain, server_id, sequence) = (body.u32()?, body.u32()?, body.u64()?);
+                set.add(&Gtid::Maria(MariaGtid {
+                    domain,
+                    server_id,
+                    sequence,
+                }));
+            }
+            Ok(Some(set))
+        }
+        _ => Ok(None),
+    }
+}
+
+/// Format version, size and last required field, then numbered fields: flags, UUID, number, tag.
+fn tagged_gtid(mut body: Reader<'_>) -> Result<Gtid, Malformed> {
+    for _ in 0..3 {
+        varint(&mut body)?;
+    }
+    let field = |body: &mut Reader<'_>, number| match varint(body)? == number {
+        true => Ok(()),
+        false => Err(Malformed::Invalid("a tagged GTID lacks one of its fields")),
+    };
+    field(&mut body, 0)?;
+    varint(&mut body)?;
+    field(&mut body, 1)?;
+    let mut uuid = [0; 16];
+    for byte in &mut uuid {
+        *byte = varint(&mut body)? as u8;
+    }
+    field(&mut body, 2)?;
+    let number = varint(&mut body)? >> 1; // the lowest bit is the sign
+    field(&mut body, 3)?;
+    let tag_len = varint(&mut body)? as usize;
+    let tag = Tag::from_event(body.take(tag_len)?)?;
+    Ok(Gtid::MySql(
+        Origin {
+            uuid: Uuid(uuid),
+            tag,
+        },
+        number,
+    ))
+}
+
+/// An integer whose first byte has one trailing one for each byte that follows.
+fn varint(body: &mut Reader<'_>) -> Result<u64, Malformed> {
+    let first = body.u8()?;
+    match first.trailing_ones() {
+        8 => body.u64(),
+        more => Ok(u64::from(first) >> (more + 1) | body.uint(more as usize)? << (7 - more)),
+    }
+}
+
+/// MariaDB's GTID event, which also stands for BEGIN and XA START.
+#[derive(Debug, Clone, Copy)]
+pub struct MariaGtidEvent<'a> {
+    pub gtid: MariaGtid,
+    flags: u8,
+    body: &'a [u8],
+}
+
+impl<'a> MariaGtidEvent<'a> {
+    const STANDALONE: u8 = 1;
+    const HAS_COMMIT_ID: u8 = 2;
+    const DDL: u8 = 32;
+    const PREPARES_XA: u8 = 64;
+    const COMPLETES_XA: u8 = 128;
+    const FLAGS_AT: usize = 12;
+    const BODY_LEN_MIN: usize = 19;
+
+    #[inline]
+    pub fn parse(event: Event<'a>) -> Result<Self, Malformed> {
+        let mut body = Reader::new(event.body());
+        let (sequence, domain, flags) = (body.u64()?, body.u32()?, body.u8()?);
+        let gtid = MariaGtid {
+            domain,
+            server_id: event.server_id(),
+            sequence,
+        };
+        Ok(Self {
+            gtid,
+            flags,
+            body: event.body(),
+        })
+    }
+
+    /// Whether one statement follows, with no commit.
+    pub fn is_standalone(&self) -> bool {
+        self.flags & Self::STANDALONE != 0
+    }
+
+    pub fn prepares_xa(&self) -> bool {
+        self.flags & Self::PREPARES_XA != 0
+    }
+
+    pub fn is_plain_transaction(&self) -> bool {
+        self.flags & (Self::STANDALONE | Self::PREPARES_XA | Self::COMPLETES_XA) == 0
+    }
+
+    /// Appends the body of an event with the same GTID that opens an ordinary transaction.
+    pub fn write_as_plain_transaction(&self, out: &mut Vec<u8>) {
+        let start = out.len();
+        let commit_id_len = if self.flags & Self::HAS_COMMIT_ID == 0 {
+            0
+        } else {
+            8
+        };
+        let kept_len = (Self::FLAGS_AT + 1 + commit_id_len).min(self.body.len());
+        out.extend_from_slice(&self.body[..kept_len]);
+        out[start + Self::FLAGS_AT] &=
+            !(Self::STANDALONE | Self::DDL | Self::PREPARES_XA | Self::COMPLETES_XA);
+        out.resize(start + kept_len.max(Self::BODY_LEN_MIN), 0);
+    }
+}

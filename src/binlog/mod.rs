@@ -1,0 +1,55 @@
+//! The binlog format: event views, batches, GTID sets and positions. Nothing here does I/O.
+
+pub mod batch;
+pub mod build;
+pub mod compressed;
+pub mod event;
+pub mod format;
+pub mod gtid;
+pub mod gtid_event;
+pub mod progress;
+pub mod query;
+pub mod reader;
+pub mod scan;
+pub mod table;
+pub mod transaction;
+
+/// The four bytes that open every binlog file.
+pub const MAGIC: [u8; 4] = *b"\xfebin";
+
+/// The offset of a file's first event.
+pub const FIRST_EVENT: u64 = MAGIC.len() as u64;
+
+/// Why some bytes are not a valid event. The caller adds the place.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum Malformed {
+    #[error("the event ends before its fields do")]
+    Truncated,
+    #[error("an event length of {0} bytes is impossible")]
+    Length(u32),
+    #[error("the event's checksum is {stored:#010x} but its bytes give {computed:#010x}")]
+    Checksum { stored: u32, computed: u32 },
+    #[error("the event says that it ends at offset {stated}, not {actual}")]
+    Misplaced { stated: u32, actual: u64 },
+    #[error("{0}")]
+    Invalid(&'static str),
+    #[error("the event cannot be decompressed: {0}")]
+    Compression(String),
+}
+
+/// A [`Malformed`] event and its offset in its file.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("offset {offset}: {cause}")]
+pub struct BadEvent {
+    pub offset: u64,
+    pub cause: Malformed,
+}
+
+impl Malformed {
+    pub fn at(self, offset: u64) -> BadEvent {
+        BadEvent {
+            offset,
+            cause: self,
+        }
+    }
+}

@@ -1,0 +1,198 @@
+//! What a log has accumulated at a point between transactions.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use super::batch::{Batch, Entry};
+use super::compressed::{self, Payload};
+use super::event::{Event, Kind};
+use super::gtid::{Gtid, GtidSet};
+use super::gtid_event::{self, MariaGtidEvent};
+use super::query::{Control, Query};
+use super::table::TableName;
+use super::{BadEvent, Malformed};
+use crate::sql;
+
+/// A byte of a source's log. Files are numbered in the order of their arrival, across timelines.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct LogOffset {
+    pub file: u64,
+    pub offset: u64,
+}
+
+/// An XA transaction that is prepared, and neither committed nor rolled back.
+///
+/// XA COMMIT names no table, and may come files later.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PreparedXa {
+    /// Where the transaction that prepared it starts.
+    pub at: LogOffset,
+    pub tables: BTreeSet<TableName>,
+    /// Whether it also holds a statement whose tables cannot be told.
+    pub has_unknown_tables: bool,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Progress {
+    /// How many transactions the log has taken in, across files and timelines.
+    pub transactions: u64,
+    pub gtids: GtidSet,
+    /// The latest commit time so far, in seconds since 1970.
+    pub timestamp: u32,
+    /// By id, as the server prints it.
+    pub prepared: BTreeMap<String, PreparedXa>,
+}
+
+/// The transaction that has started and not ended.
+#[derive(Debug, Default)]
+struct Pending {
+    start: u64,
+    gtid: Option<Gtid>,
+    xa: Option<PreparedXa>,
+    xid: String,
+    resolves_xa: bool,
+}
+
+/// Follows events and keeps their [`Progress`], which changes only when a transaction ends.
+#[derive(Debug, Default)]
+pub struct Tracker {
+    progress: Progress,
+    pending: Pending,
+}
+
+impl Tracker {
+    pub fn new(progress: Progress) -> Self {
+        Self {
+            progress,
+            pending: Pending::default(),
+        }
+    }
+
+    pub fn progress(&self) -> &Progress {
+        &self.progress
+    }
+
+    #[inline]
+    pub fn observe(&mut self, file: u64, batch: &Batch, entry: &Entry) -> Result<(), BadEvent> {
+        if entry.marks.starts_transaction() {
+            self.pending = Pending {
+                start: batch.start_of(entry),
+                ..Pending::default()
+            };
+        }
+        self.inspect(batch, entry)
+            .map_err(|cause| cause.at(batch.start_of(entry)))?;
+        if entry.marks.ends_transaction() {
+            self.commit(file, batch.event(entry).timestamp());
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn inspect(&mut self, batch: &Batch, entry: &Entry) -> Result<(), Malformed> {
+        let event = batch.event(entry);
+        match entry.kind {
+            Kind::MARIADB_GTID => {
+                let opening = MariaGtidEvent::parse(event)?;
+                self.pending.gtid = Some(Gtid::Maria(opening.gtid));
+                self.pending.xa = opening.prepares_xa().then(PreparedXa::default);
+            }
+            Kind::GTID | Kind::TAGGED_GTID => self.pending.gtid = gtid_event::gtid_of(event)?,
+            Kind::PREVIOUS_GTIDS | Kind::MARIADB_GTID_LIST => {
+                self.progress
+                    .gtids
+                    .add_all(&gtid_event::starting_set(event)?.unwrap_or_default());
+            }
+            Kind::TABLE_MAP => {
+                if let (Some(xa), Some(table)) = (&mut self.pending.xa, entry.table()) {
+                    xa.tables.insert(TableName::clone(&batch.tables()[table]));
+                }
+            }
+            Kind::XA_PREPARE if commits_in_one_phase(event) => self.pending.xa = None,
+            Kind::TRANSACTION_PAYLOAD => self.inspect_payload(batch, event)?,
+            kind if kind.is_statement() => self.inspect_statement(batch, Query::parse(event)?)?,
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn inspect_statement(&mut self, batch: &Batch, query: Query<'_>) -> Result<(), Malformed> {
+        let pending = &mut self.pending;
+        match (query.control(), &mut pending.xa) {
+            (Some(Control::XaStart(_)), xa) => *xa = Some(PreparedXa::default()),
+            (Some(Control::XaEnd(xid)), _) => pending.xid = xid_key(xid),
+            (Some(Control::XaCommit(xid) | Control::XaRollback(xid)), _) => {
+                pending.xid = xid_key(xid);
+                pending.resolves_xa = true;
+            }
+            (None, Some(xa)) => {
+                let database = String::from_utf8_lossy(query.database);
+                match sql::classify(&query.text()?, &database, query.dialect(batch.format()))
+                    .tables()
+                {
+                    Some(names) => xa.tables.extend((names.into_iter()).map(|name| TableName {
+                        database: name.database,
+                        table: name.name,
+                    })),
+                    None => xa.has_unknown_tables = true,
+                }
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// Unpacks only the transactions that turn out to be XA.
+    fn inspect_payload(&mut self, batch: &Batch, event: Event<'_>) -> Result<(), Malformed> {
+        let first = compressed::first_inner_event(event)?;
+        let first = Event::whole(&first, false)?;
+        if first.kind() != Kind::QUERY || Query::parse(first)?.control() == Some(Control::Begin) {
+            return Ok(());
+        }
+        let mut payload = Payload::open(event, batch.format())?;
+        while let Some(inner) = payload.next_batch()? {
+            for entry in inner.entries() {
+                if entry.kind == Kind::TRANSACTION_PAYLOAD {
+                    return Err(compressed::NESTED);
+                }
+                self.inspect(&inner, entry)?;
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn commit(&mut self, file: u64, timestamp: u32) {
+        let (progress, pending) = (&mut self.progress, &mut self.pending);
+        progress.transactions += 1;
+        progress.timestamp = progress.timestamp.max(timestamp);
+        if let Some(gtid) = pending.gtid.take() {
+            progress.gtids.add(&gtid);
+        }
+        if pending.resolves_xa {
+            progress.prepared.remove(&pending.xid);
+        } else if let Some(xa) = pending.xa.take() {
+            let at = LogOffset {
+                file,
+                offset: pending.start,
+            };
+            progress
+                .prepared
+                .insert(std::mem::take(&mut pending.xid), PreparedXa { at, ..xa });
+        }
+    }
+}
+
+/// Whether an XA_PREPARE event stands for `XA COMMIT ... ONE PHASE`.
+pub fn commits_in_one_phase(event: Event<'_>) -> bool {
+    event
+        .body()
+        .first()
+        .is_some_and(|&one_phase| one_phase != 0)
+}
+
+/// The key of [`Progress::prepared`] for an id in an XA statement.
+pub fn xid_key(xid: &[u8]) -> String {
+    String::from_utf8_lossy(xid).into_owned()
+}

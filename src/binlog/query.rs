@@ -1,0 +1,128 @@
+//! Events that hold a statement.
+
+use std::borrow::Cow;
+
+use super::Malformed;
+use super::compressed;
+use super::event::{Event, Kind};
+use super::format::Format;
+use super::reader::Reader;
+use crate::sql::Dialect;
+
+/// Thread id (4), execution time (4), database length (1), error code (2), status length (2).
+const FIXED_LEN: usize = 13;
+/// What LOAD DATA adds: file id (4), the file name's span (8), duplicate handling (1).
+const LOAD_FIELDS_LEN: usize = 13;
+
+#[derive(Debug, Clone, Copy)]
+pub struct Query<'a> {
+    pub database: &'a [u8],
+    /// The statement as logged: compressed in MariaDB's compressed events.
+    pub raw_text: &'a [u8],
+    status: &'a [u8],
+    compressed: bool,
+}
+
+/// The statements that delimit transactions, which servers write in a fixed spelling.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Control<'a> {
+    Begin,
+    Commit,
+    Rollback,
+    /// The XA statements carry the transaction's id as the server prints it.
+    XaStart(&'a [u8]),
+    XaEnd(&'a [u8]),
+    XaCommit(&'a [u8]),
+    XaRollback(&'a [u8]),
+}
+
+impl<'a> Query<'a> {
+    #[inline]
+    pub fn parse(event: Event<'a>) -> Result<Self, Malformed> {
+        let mut body = Reader::new(event.body());
+        let fixed = body.array::<FIXED_LEN>()?;
+        if event.kind() == Kind::EXECUTE_LOAD_QUERY {
+            body.take(LOAD_FIELDS_LEN)?;
+        }
+        let status = body.take(u16::from_le_bytes([fixed[11], fixed[12]]).into())?;
+        let database = body.take(fixed[8].into())?;
+        body.take(1)?;
+        let compressed = event.kind() == Kind::COMPRESSED_QUERY;
+        Ok(Self {
+            database,
+            raw_text: body.rest(),
+            status,
+            compressed,
+        })
+    }
+
+    pub fn text(&self) -> Result<Cow<'a, [u8]>, Malformed> {
+        if self.compressed {
+            compressed::inflate_mariadb(self.raw_text).map(Cow::Owned)
+        } else {
+            Ok(Cow::Borrowed(self.raw_text))
+        }
+    }
+
+    /// Servers never compress these statements.
+    #[inline]
+    pub fn control(&self) -> Option<Control<'a>> {
+        match self.raw_text {
+            b"BEGIN" => Some(Control::Begin),
+            b"COMMIT" => Some(Control::Commit),
+            b"ROLLBACK" => Some(Control::Rollback),
+            [b'X', b'A', b' ', rest @ ..] => {
+                let (verb, xid) = rest.split_at(memchr::memchr(b' ', rest)?);
+                let xid = xid.trim_ascii();
+                match verb {
+                    b"START" => Some(Control::XaStart(xid)),
+                    b"END" => Some(Control::XaEnd(xid)),
+                    b"COMMIT" => Some(Control::XaCommit(xid)),
+                    b"ROLLBACK" => Some(Control::XaRollback(xid)),
+                    _ => None,
+                }
+            }
+            _ => None,
+        }
+    }
+
+    /// How the statement's text is to be read.
+    pub fn dialect(&self, format: &Format) -> Dialect {
+        let mut dialect = plain_dialect(format);
+        // Servers write these two before any variable of a length that we do not know.
+        let mut status = Reader::new(self.status);
+        let mut read_variable = || -> Result<bool, Malformed> {
+            match status.u8()? {
+                0 | 3 => _ = status.u32()?,
+                1 => dialect.sql_mode = status.u64()?,
+                4 => {
+                    dialect.collation = status.u16()?;
+                    return Ok(false);
+                }
+                6 => _ = status.short_bytes()?,
+                _ => return Ok(false),
+            }
+            Ok(true)
+        };
+        while read_variable() == Ok(true) {}
+        dialect
+    }
+}
+
+/// The dialect of text that comes without status variables.
+pub fn plain_dialect(format: &Format) -> Dialect {
+    Dialect {
+        server_version: format.version.number,
+        mariadb: format.version.is_mariadb(),
+        ..Dialect::default()
+    }
+}
+
+/// The statement in a ROWS_QUERY or ANNOTATE_ROWS event.
+pub fn statement_text(event: Event<'_>) -> &[u8] {
+    match event.kind() {
+        // A one-byte length that overflows, so servers ignore it.
+        Kind::ROWS_QUERY => event.body().get(1..).unwrap_or_default(),
+        _ => event.body(),
+    }
+}

@@ -1,0 +1,91 @@
+//! Where a log or a cursor begins.
+
+use std::str::FromStr;
+
+use crate::binlog::FIRST_EVENT;
+use crate::binlog::gtid::GtidSet;
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub enum Start {
+    #[default]
+    Latest,
+    Earliest,
+    Position {
+        file: String,
+        offset: u64,
+    },
+    /// After these transactions.
+    After(GtidSet),
+    /// Seconds since 1970.
+    Time(i64),
+}
+
+impl FromStr for Start {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let text = text.trim();
+        if text.eq_ignore_ascii_case("latest") {
+            return Ok(Self::Latest);
+        }
+        if text.eq_ignore_ascii_case("earliest") {
+            return Ok(Self::Earliest);
+        }
+        if let Ok(time) = text.parse::<jiff::Timestamp>() {
+            return Ok(Self::Time(time.as_second()));
+        }
+        // `2026-12-25` is also a well-formed MariaDB GTID, but nobody means that.
+        if text.contains('-') && text.parse::<jiff::civil::DateTime>().is_ok() {
+            return Err(format!(
+                "the time {text:?} has no zone; write it as 2026-12-25T10:00:00Z or with an \
+                 offset such as +08:00"
+            ));
+        }
+        if let Some(set) = text.parse().ok().filter(|set: &GtidSet| !set.is_empty()) {
+            return Ok(Self::After(set));
+        }
+        position(text).ok_or_else(|| {
+            format!(
+                "{text:?} is not a start; write \"latest\", \"earliest\", a position such as \
+                 \"binlog.000042:4\", a GTID set, or a time such as \"2026-12-25T10:00:00Z\""
+            )
+        })
+    }
+}
+
+fn position(text: &str) -> Option<Start> {
+    let (file, offset) = match text.rsplit_once(':') {
+        Some((file, offset)) => (file, offset.parse().ok()?),
+        None => (text, FIRST_EVENT),
+    };
+    file.rsplit_once('.')?.1.parse::<u64>().ok()?;
+    (offset >= FIRST_EVENT).then(|| Start::Position {
+        file: file.to_owned(),
+        offset,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_form_is_told_from_the_others() {
+        let position = Start::Position {
+            file: "my-bin.000042".into(),
+            offset: 157,
+        };
+        assert_eq!("my-bin.000042:157".parse(), Ok(position));
+        assert_eq!("0-1-5".parse(), Ok(Start::After("0-1-5".parse().unwrap())));
+        assert_eq!("1970-01-01 08:01:00+08:00".parse(), Ok(Start::Time(60)));
+        for bad in [
+            "",
+            "newest",
+            "2026-12-25",
+            "2026-12-25 10:00",
+            "binlog.000001:3",
+        ] {
+            assert!(bad.parse::<Start>().is_err(), "{bad}");
+        }
+    }
+}
