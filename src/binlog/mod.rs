@@ -2,6 +2,7 @@
 
 pub mod batch;
 pub mod build;
+pub mod columns;
 pub mod compressed;
 pub mod event;
 pub mod format;
