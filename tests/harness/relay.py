@@ -1,0 +1,153 @@
+"""The product, run as a user would run it."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import pymysql
+import tomli_w
+
+from harness import ports
+from harness.endpoint import Endpoint
+from harness.process import Command, Process
+from harness.server import Server
+from harness.wait import until
+
+Table = dict[str, Any]
+
+DRIVERS = ("io_uring", "epoll")
+PASSWORD = "subscriber-password"
+
+
+def binary() -> Path:
+    """`BINRELAY_BIN`, or else this checkout's release build."""
+    target = Path(os.environ.get("CARGO_TARGET_DIR") or Path(__file__).parents[2] / "target")
+    path = Path(os.environ.get("BINRELAY_BIN") or target / "release/binrelay").resolve()
+    if not path.is_file():
+        raise RuntimeError(f"{path} does not exist: run `cargo build --release` or set BINRELAY_BIN")
+    return path
+
+
+def environment(driver: str) -> dict[str, str]:
+    return {"MONOIO_FORCE_LEGACY_DRIVER": "1"} if driver == "epoll" else {}
+
+
+class Relay:
+    """`binrelay run` with its files in `folder`.
+
+    `config` is its configuration file, which is written at each start. It gains a data directory,
+    free ports, and a password for each subscription that has no such key and no sink.
+    """
+
+    def __init__(self, folder: Path, config: Table, driver: str = "io_uring") -> None:
+        self.folder = folder
+        self.driver = driver
+        self.data = folder / "data"
+        self.log = folder / "relay.log"
+        self.config_file = folder / "binrelay.toml"
+        self.ports = {name: ports.reserve() for name in ("mysql", "canal", "http")}
+        listen = {name: f"{ports.HOST}:{port}" for name, port in self.ports.items()}
+        self.config: Table = {"data_dir": str(self.data), "listen": listen, **config}
+        self._process: Process | None = None
+
+    def __repr__(self) -> str:
+        return f"relay on port {self.ports['mysql']}"
+
+    def start(self, *, wait: bool = True, before_exec: Callable[[], None] | None = None) -> None:
+        """Starts it, or starts it again. With `wait`, returns once its MySQL port accepts every subscription."""
+        logins = {name: table for name, table in self.config["subscription"].items() if "sink" not in table}
+        for table in logins.values():
+            table.setdefault("password", PASSWORD)
+        self.config_file.write_text(tomli_w.dumps(_without_none(self.config)))
+        command: Command = [binary(), "run", "-c", self.config_file]
+        self._process = Process(command, self.log, env=environment(self.driver), before_exec=before_exec)
+        if wait:
+            for name in logins:
+                self.wait_for_login(name)
+
+    def stop(self) -> None:
+        """Sends SIGTERM, and raises an error unless it exits with 0."""
+        self.process.check()
+        if status := self.process.terminate():
+            raise RuntimeError(f"{self} exited with {status} on SIGTERM")
+        self._process = None
+
+    def restart(self) -> None:
+        self.stop()
+        self.start()
+
+    def kill(self) -> None:
+        if self._process:
+            self._process.kill()
+            self._process = None
+
+    def check(self) -> None:
+        """Raises an error if it ended without being told to, or if any of its threads panicked."""
+        if self._process:
+            self._process.check()
+        if "panicked at" in self.log_text():
+            raise RuntimeError(f"{self} panicked:\n{self.log_text()[-4000:]}")
+
+    def close(self) -> None:
+        self.kill()
+        for port in self.ports.values():
+            ports.release(port)
+
+    @property
+    def process(self) -> Process:
+        if not self._process:
+            raise RuntimeError(f"{self} is not running")
+        return self._process
+
+    def log_text(self) -> str:
+        return self.log.read_text(errors="replace") if self.log.exists() else ""
+
+    def endpoint(self, subscription: str | None = None) -> Endpoint:
+        """A subscription's login on the MySQL port; by default the first one's."""
+        subscription = subscription or next(iter(self.config["subscription"]))
+        table = self.config["subscription"][subscription]
+        source = self.config["source"][table.get("source") or next(iter(self.config["source"]))]
+        port = int(source["listen"].rpartition(":")[2]) if "listen" in source else self.ports["mysql"]
+        return Endpoint(port, subscription, table.get("password") or "")
+
+    def binlogs(self, source: str = "main", timeline: int = 1) -> list[Path]:
+        """The stored binlog files, oldest first."""
+        return sorted((self.data / "sources" / source / f"timeline-{timeline:06}").glob("*.[0-9][0-9][0-9][0-9]*[0-9]"))
+
+    def wait_for_login(self, subscription: str | None = None) -> None:
+        refusal: pymysql.Error | None = None
+
+        def accepts() -> bool:
+            nonlocal refusal
+            self.check()
+            try:
+                self.endpoint(subscription).connect().close()
+            except pymysql.Error as error:
+                refusal = error
+                return False
+            return True
+
+        try:
+            until(accepts, f"{self} to accept a login")
+        except TimeoutError as timeout:
+            raise timeout from refusal
+
+    def wait_for(self, source: Server, subscription: str | None = None) -> None:
+        """Waits until its log holds all that `source` has logged."""
+        end = source.position()
+
+        def caught_up() -> bool:
+            self.process.check()
+            return self.endpoint(subscription).position() >= end
+
+        until(caught_up, f"{self} to reach {end}")
+
+
+def _without_none(table: Table) -> Table:
+    """None leaves a key out, which is how a subscription asks for no password."""
+    return {
+        key: _without_none(value) if isinstance(value, dict) else value
+        for key, value in table.items()
+        if value is not None
+    }
