@@ -1,0 +1,9 @@
+//! Decides what each subscription receives.
+
+mod statement;
+mod tables;
+
+pub use statement::StatementVerdict;
+pub use tables::{
+    Audience, Explainer, MatchError, Matcher, PatternError, RuleKind, TableFilter, TableRules,
+};

@@ -1,0 +1,242 @@
+//! Compiles the rules of all subscriptions together.
+
+use std::ops::Range;
+
+use regex_automata::PatternID;
+use regex_automata::hybrid::dfa::Cache;
+use regex_syntax::hir::Hir;
+
+use super::automaton::Automaton;
+use super::pattern::Pattern;
+use super::{MatchError, RuleKind, TableRules, hints, tree};
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum PatternError {
+    #[error("the {kind} pattern '{pattern}' is invalid: {cause}")]
+    Invalid {
+        subscription: usize,
+        kind: RuleKind,
+        pattern: String,
+        /// With the remedy, where one is known.
+        cause: String,
+    },
+    #[error(
+        "the table patterns are too large to compile together ({0}); use fewer or simpler ones"
+    )]
+    TooLarge(String),
+}
+
+/// What a match of a [`Term`] says about a table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Role {
+    Include,
+    /// Includes it by its full name, which counts for more with a shadow table.
+    Name,
+    Exclude,
+}
+
+/// All the regular patterns of one subscription in one role, or a single backtracking pattern.
+#[derive(Debug)]
+pub(super) struct Term {
+    pub subscription: usize,
+    pub role: Role,
+    /// Its tree in the automaton. For a backtracking pattern, that is the outline.
+    pub tree: PatternID,
+    pub veto: Option<PatternID>,
+    /// Has the last word, where `tree` less `veto` may match too much.
+    pub side_path: Option<fancy_regex::Regex>,
+}
+
+/// What one subscription's patterns say about one name.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Marks {
+    pub included: bool,
+    pub named: bool,
+    pub excluded: bool,
+    /// A backtracking pattern gave up.
+    pub undecided: bool,
+}
+
+impl Marks {
+    pub fn union(self, other: Self) -> Self {
+        Self {
+            included: self.included || other.included,
+            named: self.named || other.named,
+            excluded: self.excluded || other.excluded,
+            undecided: self.undecided || other.undecided,
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Subscription {
+    /// Its part of [`TableFilter::terms`].
+    pub terms: Range<usize>,
+    pub includes_everything: bool,
+}
+
+/// The table rules of all subscriptions, compiled. A subscription is its index among the rules.
+#[derive(Debug)]
+pub struct TableFilter {
+    pub(super) automaton: Automaton,
+    pub(super) terms: Vec<Term>,
+    pub(super) subscriptions: Vec<Subscription>,
+}
+
+impl TableFilter {
+    /// May take a second for thousands of patterns, so keep it off the I/O threads.
+    pub fn compile(rules: &[TableRules]) -> Result<Self, PatternError> {
+        let mut builder = Builder::default();
+        let subscriptions = rules
+            .iter()
+            .enumerate()
+            .map(|(index, rules)| builder.add(index, rules))
+            .collect::<Result<_, _>>()?;
+        let automaton = Automaton::build(&builder.trees).map_err(PatternError::TooLarge)?;
+        Ok(Self {
+            automaton,
+            terms: builder.terms,
+            subscriptions,
+        })
+    }
+
+    /// Whether the subscription has no rules.
+    pub fn is_unfiltered(&self, subscription: usize) -> bool {
+        self.subscriptions
+            .get(subscription)
+            .is_some_and(|subscription| subscription.terms.is_empty())
+    }
+
+    /// Walks `name` once, and gives every subscription's marks.
+    pub(super) fn marks(
+        &self,
+        cache: &mut Option<Cache>,
+        name: &str,
+    ) -> Result<Vec<Marks>, MatchError> {
+        let mut matched = vec![false; self.automaton.lazy.pattern_len()];
+        if !matched.is_empty() {
+            self.automaton
+                .walk(cache, name, |tree| matched[tree] = true)?;
+        }
+        let start = |subscription: &Subscription| Marks {
+            included: subscription.includes_everything,
+            ..Marks::default()
+        };
+        let mut all_marks: Vec<_> = self.subscriptions.iter().map(start).collect();
+        for term in &self.terms {
+            if !matched[term.tree] || term.veto.is_some_and(|veto| matched[veto]) {
+                continue;
+            }
+            let marks = &mut all_marks[term.subscription];
+            match (
+                term.side_path
+                    .as_ref()
+                    .map_or(Ok(true), |regex| regex.is_match(name)),
+                term.role,
+            ) {
+                (Ok(false), _) => {}
+                (Ok(true), Role::Include) => marks.included = true,
+                (Ok(true), Role::Name) => (marks.included, marks.named) = (true, true),
+                (Ok(true), Role::Exclude) => marks.excluded = true,
+                (Err(_), _) => marks.undecided = true,
+            }
+        }
+        Ok(all_marks)
+    }
+}
+
+#[derive(Default)]
+struct Builder {
+    trees: Vec<Hir>,
+    terms: Vec<Term>,
+}
+
+impl Builder {
+    fn add(
+        &mut self,
+        subscription: usize,
+        rules: &TableRules,
+    ) -> Result<Subscription, PatternError> {
+        let first_term = self.terms.len();
+        let (mut included, mut named, mut excluded) = (Vec::new(), Vec::new(), Vec::new());
+        for (kind, entry) in rules.entries() {
+            let excludes = kind == RuleKind::Exclude;
+            match parse(subscription, kind, entry)? {
+                Pattern::SpelledOut(tree) | Pattern::Regular(tree) if excludes => {
+                    excluded.push(tree)
+                }
+                Pattern::SpelledOut(tree) => named.push(tree),
+                Pattern::Regular(tree) => included.push(tree),
+                Pattern::Backtracking(pattern) => {
+                    let term = Term {
+                        subscription,
+                        role: if excludes {
+                            Role::Exclude
+                        } else {
+                            Role::Include
+                        },
+                        tree: self.add_tree(vec![pattern.outline])?,
+                        veto: pattern
+                            .veto
+                            .map(|veto| self.add_tree(vec![veto]))
+                            .transpose()?,
+                        side_path: (!pattern.is_exact).then_some(pattern.regex),
+                    };
+                    self.terms.push(term);
+                }
+            }
+        }
+        for (role, patterns) in [
+            (Role::Include, included),
+            (Role::Name, named),
+            (Role::Exclude, excluded),
+        ] {
+            if !patterns.is_empty() {
+                let tree = self.add_tree(patterns)?;
+                self.terms.push(Term {
+                    subscription,
+                    role,
+                    tree,
+                    veto: None,
+                    side_path: None,
+                });
+            }
+        }
+        let includes_everything = self.terms[first_term..]
+            .iter()
+            .all(|term| term.role == Role::Exclude);
+        Ok(Subscription {
+            terms: first_term..self.terms.len(),
+            includes_everything,
+        })
+    }
+
+    fn add_tree(&mut self, patterns: Vec<Hir>) -> Result<PatternID, PatternError> {
+        let id = PatternID::new(self.trees.len())
+            .map_err(|error| PatternError::TooLarge(error.to_string()))?;
+        self.trees.push(tree::merge(patterns));
+        Ok(id)
+    }
+}
+
+fn parse(subscription: usize, kind: RuleKind, entry: &str) -> Result<Pattern, PatternError> {
+    Pattern::parse(kind, entry).map_err(|mut cause| {
+        if let Some(advice) = hints::advice(kind, entry) {
+            cause = format!("{cause}; {advice}");
+        }
+        PatternError::Invalid {
+            subscription,
+            kind,
+            pattern: entry.to_owned(),
+            cause,
+        }
+    })
+}
+
+impl RuleKind {
+    /// Checks one string of this list without building an automaton.
+    pub fn check(self, list: &str) -> Result<(), PatternError> {
+        self.split(list)
+            .try_for_each(|entry| parse(0, self, entry).map(drop))
+    }
+}

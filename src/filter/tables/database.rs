@@ -1,0 +1,207 @@
+//! Whether any table of a database could pass.
+//!
+//! The search feeds `database.` to each of one subscription's trees, then tries every way to go on
+//! until a name passes or no new combination of states is left. Other subscriptions play no part.
+
+use foldhash::HashSet;
+use regex_automata::hybrid::LazyStateID;
+use regex_automata::hybrid::dfa::{Cache, DFA};
+use regex_automata::util::start;
+use regex_automata::{Anchored, PatternID};
+
+use super::automaton::symbol_bytes;
+use super::compile::{Role, Term};
+use super::{MatchError, TableFilter};
+
+/// Some tens of milliseconds. A search that is cut short has not ruled the database out.
+const MAX_STEPS: usize = 2_000_000;
+
+/// How far one tree has got with the name so far.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Progress {
+    /// Matches however the name goes on.
+    Matched,
+    Failed,
+    At(LazyStateID),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+struct TermProgress {
+    /// The term's index among the subscription's.
+    term: usize,
+    tree: Progress,
+    veto: Progress,
+}
+
+/// The terms that can still match.
+type Position = Vec<TermProgress>;
+
+enum Interruption {
+    OverBudget,
+    Error(MatchError),
+}
+
+pub fn may_pass(
+    filter: &TableFilter,
+    subscription: usize,
+    database: &str,
+) -> Result<bool, MatchError> {
+    let rules = filter
+        .subscriptions
+        .get(subscription)
+        .ok_or(MatchError::NoSuchSubscription(subscription))?;
+    if rules.terms.is_empty() {
+        return Ok(true);
+    }
+    let mut search = Search {
+        dfa: &filter.automaton.lazy,
+        cache: filter.automaton.lazy.create_cache(),
+        terms: &filter.terms[rules.terms.clone()],
+        includes_everything: rules.includes_everything,
+        steps: 0,
+    };
+    match search.run(filter, database) {
+        Ok(found) => Ok(found),
+        Err(Interruption::OverBudget) => Ok(true),
+        Err(Interruption::Error(error)) => Err(error),
+    }
+}
+
+struct Search<'a> {
+    dfa: &'a DFA,
+    cache: Cache,
+    terms: &'a [Term],
+    includes_everything: bool,
+    steps: usize,
+}
+
+impl Search<'_> {
+    fn run(&mut self, filter: &TableFilter, database: &str) -> Result<bool, Interruption> {
+        let start = self.start()?;
+        let prefix = filter.automaton.encode(database).chain(*b".");
+        let mut pending = vec![self.advance(start, prefix)?];
+        let mut seen = HashSet::default();
+        while let Some(position) = pending.pop() {
+            for symbol in filter.automaton.alphabet.symbols() {
+                // Otherwise `.*_prod\..*` would admit `hr`, for a table called `x_prod.y`.
+                let spelled_out_only = symbol == '.';
+                if spelled_out_only && self.includes_everything {
+                    continue;
+                }
+                let mut next = self.advance(position.clone(), symbol_bytes(symbol))?;
+                next.retain(|progress| {
+                    !spelled_out_only || self.terms[progress.term].role != Role::Include
+                });
+                if self.is_hopeless(&next) || !seen.insert(next.clone()) {
+                    continue;
+                }
+                if self.passes_here(&next)? {
+                    return Ok(true);
+                }
+                pending.push(next);
+            }
+        }
+        Ok(false)
+    }
+
+    fn start(&mut self) -> Result<Position, Interruption> {
+        let mut position = Vec::new();
+        for (index, term) in self.terms.iter().enumerate() {
+            // An outline matches too much: that is safe for including, but not for ruling out.
+            if term.role != Role::Exclude || term.side_path.is_none() {
+                let tree = self.start_tree(term.tree)?;
+                let veto = term
+                    .veto
+                    .map_or(Ok(Progress::Failed), |veto| self.start_tree(veto))?;
+                position.push(TermProgress {
+                    term: index,
+                    tree,
+                    veto,
+                });
+            }
+        }
+        Ok(position)
+    }
+
+    fn start_tree(&mut self, tree: PatternID) -> Result<Progress, Interruption> {
+        let config = start::Config::new().anchored(Anchored::Pattern(tree));
+        let state = self.dfa.start_state(&mut self.cache, &config);
+        self.progress(state)
+    }
+
+    fn advance(
+        &mut self,
+        mut position: Position,
+        bytes: impl Iterator<Item = u8>,
+    ) -> Result<Position, Interruption> {
+        for byte in bytes {
+            for progress in &mut position {
+                progress.tree = self.step(progress.tree, Some(byte))?;
+                progress.veto = self.step(progress.veto, Some(byte))?;
+            }
+            position.retain(|progress| {
+                progress.tree != Progress::Failed && progress.veto != Progress::Matched
+            });
+        }
+        Ok(position)
+    }
+
+    /// `None` is the end of the name.
+    fn step(&mut self, progress: Progress, byte: Option<u8>) -> Result<Progress, Interruption> {
+        let Progress::At(state) = progress else {
+            return Ok(progress);
+        };
+        let next = match byte {
+            Some(byte) => self.dfa.next_state(&mut self.cache, state, byte),
+            None => self.dfa.next_eoi_state(&mut self.cache, state),
+        };
+        self.progress(next)
+    }
+
+    fn progress(
+        &mut self,
+        state: Result<LazyStateID, impl std::error::Error>,
+    ) -> Result<Progress, Interruption> {
+        let state = state.map_err(|error| Interruption::Error(MatchError::automaton(error)))?;
+        self.steps += 1;
+        // Clearing the cache voids every state id that the search holds.
+        if self.steps > MAX_STEPS || self.cache.clear_count() > 0 {
+            return Err(Interruption::OverBudget);
+        }
+        Ok(match state {
+            state if state.is_match() => Progress::Matched,
+            state if state.is_dead() => Progress::Failed,
+            state => Progress::At(state),
+        })
+    }
+
+    fn excludes(&self, progress: &TermProgress) -> bool {
+        self.terms[progress.term].role == Role::Exclude
+    }
+
+    fn is_hopeless(&self, position: &Position) -> bool {
+        let is_settled = |progress: &TermProgress| {
+            progress.tree == Progress::Matched && progress.veto == Progress::Failed
+        };
+        position
+            .iter()
+            .any(|progress| self.excludes(progress) && is_settled(progress))
+            || (!self.includes_everything
+                && position.iter().all(|progress| self.excludes(progress)))
+    }
+
+    fn passes_here(&mut self, position: &Position) -> Result<bool, Interruption> {
+        let mut included = self.includes_everything;
+        for progress in position {
+            if self.step(progress.tree, None)? == Progress::Matched
+                && self.step(progress.veto, None)? != Progress::Matched
+            {
+                if self.excludes(progress) {
+                    return Ok(false);
+                }
+                included = true;
+            }
+        }
+        Ok(included)
+    }
+}

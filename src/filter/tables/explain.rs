@@ -1,0 +1,100 @@
+//! Says which entry decided a verdict.
+
+use super::compile::Marks;
+use super::matcher::Verdict;
+use super::{MatchError, PatternError, RuleKind, TableFilter, TableRules, shadow};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Explanation {
+    /// Whether replicas receive the table.
+    pub passes: bool,
+    pub reason: String,
+}
+
+/// Judges names by one subscription's rules, and gives reasons.
+#[derive(Debug)]
+pub struct Explainer {
+    entries: Vec<(RuleKind, String)>,
+    /// Subscription 0 has all the rules. Each later one includes just one of `entries`.
+    filter: TableFilter,
+}
+
+impl Explainer {
+    pub fn new(rules: &TableRules) -> Result<Self, PatternError> {
+        let entries: Vec<_> = rules
+            .entries()
+            .map(|(kind, entry)| (kind, entry.to_owned()))
+            .collect();
+        let alone = entries.iter().map(|(kind, entry)| match kind {
+            RuleKind::Tables => TableRules {
+                tables: vec![entry.clone()],
+                ..TableRules::default()
+            },
+            _ => TableRules {
+                include: vec![entry.clone()],
+                ..TableRules::default()
+            },
+        });
+        let all: Vec<_> = std::iter::once(rules.clone()).chain(alone).collect();
+        Ok(Self {
+            filter: TableFilter::compile(&all)?,
+            entries,
+        })
+    }
+
+    /// `name` is `database.table`, split at its first dot.
+    pub fn explain(&self, name: &str) -> Result<Explanation, MatchError> {
+        let mut cache = None;
+        let own = self.filter.marks(&mut cache, name)?;
+        let mut bases = Vec::new();
+        if let Some((database, table)) = name.split_once('.') {
+            for base in shadow::base_tables(table) {
+                let base = format!("{database}.{base}");
+                bases.push((self.filter.marks(&mut cache, &base)?, base));
+            }
+        }
+        let verdict = Verdict::new(
+            own[0],
+            bases.iter().map(|(marks, _)| marks[0]).reduce(Marks::union),
+        );
+        let deciding_base = bases
+            .iter()
+            .max_by_key(|(marks, _)| (marks[0].excluded, marks[0].included));
+        let reason = match (verdict, deciding_base) {
+            (Verdict::Undecided, _) => return Err(MatchError::BacktrackLimit),
+            (Verdict::ReplicasOnly, Some((marks, base))) => {
+                format!(
+                    "for replicas only, as a shadow table of {base}: {}",
+                    self.reason(marks)
+                )
+            }
+            (Verdict::Excluded, Some((marks, base)))
+                if !own[0].excluded && (own[0].included || marks[0].excluded) =>
+            {
+                format!("as a shadow table of {base}: {}", self.reason(marks))
+            }
+            _ => self.reason(&own),
+        };
+        Ok(Explanation {
+            passes: verdict != Verdict::Excluded,
+            reason,
+        })
+    }
+
+    fn reason(&self, marks: &[Marks]) -> String {
+        let decides = |kind| (kind == RuleKind::Exclude) == marks[0].excluded;
+        let deciding = self
+            .entries
+            .iter()
+            .zip(&marks[1..])
+            .find(|((kind, _), alone)| alone.included && decides(*kind));
+        match deciding {
+            Some(((RuleKind::Tables, entry), _)) => format!("named in tables as '{entry}'"),
+            Some(((kind, entry), _)) => format!("matches {kind} '{entry}'"),
+            None if marks[0].included => {
+                "everything is included, and no exclude pattern matches".to_owned()
+            }
+            None => "matches nothing in include or tables".to_owned(),
+        }
+    }
+}
