@@ -4,12 +4,12 @@
 //! far as it must to tell which objects a statement names, and gives [`Statement::Unknown`]
 //! where it would have to guess.
 
-mod charset;
+pub mod charset;
 mod classify;
 mod cursor;
 mod ddl;
 mod dml;
-mod lexer;
+pub mod lexer;
 mod list;
 mod scan;
 mod statement;
