@@ -1,0 +1,242 @@
+//! The file as TOML, with every value tied to its line.
+
+use std::cell::RefCell;
+use std::path::{Path, PathBuf};
+
+use toml::Spanned;
+use toml::de::{DeTable, DeValue};
+
+use super::ConfigError;
+use super::variables::{self, Lookup};
+
+/// A long list of patterns tends to repeat one mistake.
+const MAX_WARNINGS: usize = 50;
+
+pub struct Document<'a> {
+    path: &'a Path,
+    text: String,
+    variables: Lookup<'a>,
+    warnings: RefCell<Vec<ConfigError>>,
+}
+
+impl<'a> Document<'a> {
+    pub fn read(path: &'a Path, variables: Lookup<'a>) -> Result<Self, ConfigError> {
+        let bytes = std::fs::read(path).map_err(|error| ConfigError {
+            file: Some(path.to_owned()),
+            line: None,
+            message: format!("cannot read it: {error}; check the path and its permissions"),
+        })?;
+        Self::new(path, &bytes, variables)
+    }
+
+    pub fn new(path: &'a Path, bytes: &[u8], variables: Lookup<'a>) -> Result<Self, ConfigError> {
+        // Follows a byte order mark, so the UTF-16 that PowerShell writes is read too.
+        let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+        let document = Self {
+            path,
+            text: text.into_owned(),
+            variables,
+            warnings: RefCell::default(),
+        };
+        if is_malformed {
+            let offset = document.text.find(char::REPLACEMENT_CHARACTER);
+            return Err(document.error(offset, "the text is not UTF-8; save the file as UTF-8"));
+        }
+        Ok(document)
+    }
+
+    pub fn parse(&self) -> Result<Spanned<DeValue<'_>>, ConfigError> {
+        // The parser's own report quotes the line, which may hold a password.
+        let table = DeTable::parse(&self.text).map_err(|error| {
+            let offset = error.span().map(|span| span.start);
+            let remedy = syntax_remedy(error.message(), self.line_at(offset.unwrap_or(0)));
+            self.error(
+                offset,
+                format!("this is not valid TOML ({}); {remedy}", error.message()),
+            )
+        })?;
+        Ok(Spanned::new(
+            table.span(),
+            DeValue::Table(table.into_inner()),
+        ))
+    }
+
+    pub fn root<'d>(&'d self, parsed: &'d Spanned<DeValue<'d>>) -> Entry<'d> {
+        Entry {
+            document: self,
+            key: "",
+            path: String::new(),
+            offset: None,
+            value: parsed.get_ref(),
+        }
+    }
+
+    pub fn into_warnings(self) -> Vec<ConfigError> {
+        self.warnings.into_inner()
+    }
+
+    fn error(&self, offset: Option<usize>, message: impl Into<String>) -> ConfigError {
+        let line = offset.map(|offset| {
+            1 + self
+                .text
+                .bytes()
+                .take(offset)
+                .filter(|&byte| byte == b'\n')
+                .count()
+        });
+        ConfigError {
+            file: Some(self.path.to_owned()),
+            line,
+            message: message.into(),
+        }
+    }
+
+    fn line_at(&self, offset: usize) -> &str {
+        let start = self
+            .text
+            .get(..offset)
+            .and_then(|before| before.rfind('\n'))
+            .map_or(0, |at| at + 1);
+        self.text[start..].lines().next().unwrap_or_default()
+    }
+}
+
+fn syntax_remedy(cause: &str, line: &str) -> &'static str {
+    if line.contains(['“', '”', '‘', '’', '，', '＝', '\u{A0}', '\u{3000}']) {
+        "replace typographic quotes, full-width punctuation and special spaces with plain ones"
+    } else if line.contains('\\') && line.contains('"') {
+        r"put text with backslashes in single quotes, as in 'shop\..*'"
+    } else if cause.contains("duplicate") {
+        "give each key and section once"
+    } else {
+        "write each setting as key = \"value\", with quotes around text and commas between a list's items"
+    }
+}
+
+/// One value of the file, of any type.
+#[derive(Clone)]
+pub struct Entry<'d> {
+    document: &'d Document<'d>,
+    pub key: &'d str,
+    /// The keys that lead to it, joined by dots.
+    path: String,
+    offset: Option<usize>,
+    value: &'d DeValue<'d>,
+}
+
+impl<'d> Entry<'d> {
+    pub fn error(&self, message: impl AsRef<str>) -> ConfigError {
+        let separator = if self.path.is_empty() { "" } else { ": " };
+        self.document.error(
+            self.offset,
+            [&self.path, separator, message.as_ref()].concat(),
+        )
+    }
+
+    pub fn warn(&self, message: impl AsRef<str>) {
+        let mut warnings = self.document.warnings.borrow_mut();
+        if warnings.len() < MAX_WARNINGS {
+            warnings.push(self.error(message));
+        }
+    }
+
+    fn wrong_type(&self, wanted: &str) -> ConfigError {
+        self.error(format!(
+            "a value of type {} does not fit here; write {wanted}",
+            self.value.type_str()
+        ))
+    }
+
+    /// The entries of a table, in the order of the file.
+    pub fn children(&self) -> Result<Vec<Self>, ConfigError> {
+        let wanted = || self.wrong_type(&format!("a section that starts with [{}]", self.path));
+        let child = |(key, value): (&'d Spanned<_>, &'d Spanned<_>)| {
+            let name: &str = AsRef::<str>::as_ref(key.get_ref());
+            Self {
+                document: self.document,
+                key: name,
+                path: if self.path.is_empty() {
+                    name.to_owned()
+                } else {
+                    format!("{}.{name}", self.path)
+                },
+                offset: Some(key.span().start),
+                value: value.get_ref(),
+            }
+        };
+        let mut children: Vec<_> = self
+            .value
+            .as_table()
+            .ok_or_else(wanted)?
+            .iter()
+            .map(child)
+            .collect();
+        children.sort_by_key(|child| child.offset);
+        Ok(children)
+    }
+
+    pub fn is_table(&self) -> bool {
+        self.value.is_table()
+    }
+
+    /// The items of an array, or else the entry itself.
+    pub fn items(&self) -> Vec<Self> {
+        let item = |item: &'d Spanned<_>| Self {
+            offset: Some(item.span().start),
+            value: item.get_ref(),
+            ..self.clone()
+        };
+        self.value.as_array().map_or_else(
+            || vec![self.clone()],
+            |array| array.iter().map(item).collect(),
+        )
+    }
+
+    /// The string as written, with no variable expanded.
+    pub fn template(&self) -> Result<&'d str, ConfigError> {
+        self.value
+            .as_str()
+            .ok_or_else(|| self.wrong_type("text in quotes"))
+    }
+
+    pub fn text(&self) -> Result<String, ConfigError> {
+        variables::expand(self.template()?, self.document.variables)
+            .map_err(|message| self.error(message))
+    }
+
+    pub fn url(&self) -> Result<String, ConfigError> {
+        variables::expand_url(self.template()?, self.document.variables)
+            .map_err(|message| self.error(message))
+    }
+
+    /// A path, resolved against the file's folder.
+    pub fn file_path(&self) -> Result<PathBuf, ConfigError> {
+        match self.text()? {
+            text if text.trim().is_empty() => {
+                Err(self.error("the path is empty; give one, or remove the key"))
+            }
+            text if text.starts_with("~/") => {
+                Err(self.error("`~` is not expanded; write ${HOME} instead"))
+            }
+            text => Ok(self.beside_file(&text)),
+        }
+    }
+
+    pub fn beside_file(&self, path: &str) -> PathBuf {
+        self.document.path.with_file_name("").join(path)
+    }
+
+    /// Parses a string. A bare number or time is parsed as its text, so `parse` gives the remedy.
+    pub fn parse<T>(
+        &self,
+        parse: impl FnOnce(&str) -> Result<T, String>,
+    ) -> Result<T, ConfigError> {
+        let text = match self.value {
+            DeValue::Integer(number) => number.to_string(),
+            DeValue::Float(number) => number.to_string(),
+            DeValue::Datetime(time) => time.to_string(),
+            _ => self.text()?,
+        };
+        parse(&text).map_err(|message| self.error(message))
+    }
+}

@@ -1,0 +1,86 @@
+//! Reads the configuration file into [`Settings`].
+
+mod document;
+mod keys;
+mod sections;
+#[cfg(test)]
+mod tests;
+mod values;
+mod variables;
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+
+use document::Document;
+
+use crate::filter::TableRules;
+use crate::relay::settings::{Listen, Settings, SourceSettings, SubscriptionSettings};
+
+/// What is wrong with the configuration, where, and how to mend it. Never holds a password.
+#[derive(Debug, thiserror::Error)]
+pub struct ConfigError {
+    file: Option<PathBuf>,
+    line: Option<usize>,
+    message: String,
+}
+
+impl fmt::Display for ConfigError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (&self.file, self.line) {
+            (Some(file), Some(line)) => write!(f, "{}, line {line}: ", file.display())?,
+            (Some(file), None) => write!(f, "{}: ", file.display())?,
+            (None, _) => {}
+        }
+        f.write_str(&self.message)
+    }
+}
+
+/// Reads and checks the file, and logs a warning for whatever looks unintended.
+pub fn load(path: &Path) -> Result<Settings, ConfigError> {
+    let document = Document::read(path, &variables::from_environment)?;
+    let settings = sections::settings(&document);
+    for warning in document.into_warnings() {
+        tracing::warn!("{warning}");
+    }
+    settings
+}
+
+/// Reads just one subscription's table rules, so no password's variable need be set.
+/// The name is optional if there is only one.
+pub fn load_rules(path: &Path, subscription: Option<&str>) -> Result<TableRules, ConfigError> {
+    sections::rules_of(
+        &Document::read(path, &variables::from_environment)?,
+        subscription,
+    )
+}
+
+/// The source `main` with one unfiltered subscription, `default`, for loopback clients.
+pub fn for_url(
+    url: &str,
+    data_dir: PathBuf,
+    listen: Option<SocketAddr>,
+) -> Result<Settings, ConfigError> {
+    let url = variables::expand_url(url, &variables::from_environment)
+        .and_then(|url| url.parse())
+        .map_err(|message| ConfigError {
+            file: None,
+            line: None,
+            message,
+        })?;
+    let defaults = Listen::default();
+    Ok(Settings {
+        data_dir,
+        threads: None,
+        listen: Listen {
+            mysql: listen.unwrap_or(defaults.mysql),
+            ..defaults
+        },
+        tls: None,
+        sources: vec![SourceSettings::new("main", url)],
+        subscriptions: vec![SubscriptionSettings {
+            name: "default".to_owned(),
+            ..SubscriptionSettings::default()
+        }],
+    })
+}

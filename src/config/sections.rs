@@ -1,0 +1,270 @@
+//! Turns each section of the file into its settings.
+
+use std::collections::HashMap;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use super::document::{Document, Entry};
+use super::keys::{self, Section};
+use super::{ConfigError, values};
+use crate::client::url::Secret;
+use crate::filter::{RuleKind, TableRules};
+use crate::relay::settings::{Listen, Settings, SourceSettings, SubscriptionSettings, TlsFiles};
+
+const MAX_THREADS: usize = 1024;
+const MAX_HEARTBEAT: Duration = Duration::from_secs(3600);
+
+pub fn settings(document: &Document<'_>) -> Result<Settings, ConfigError> {
+    let parsed = document.parse()?;
+    let root = document.root(&parsed);
+    let top = Section::new(&root, &keys::TOP)?;
+
+    let mut listeners = Listeners::default();
+    let listen = listen(&top, &mut listeners)?;
+    let sources = named(&top, "source")?
+        .iter()
+        .map(|entry| source(entry, &mut listeners))
+        .collect::<Result<Vec<_>, _>>()?;
+    if sources.is_empty() {
+        return Err(root.error("there is no source; add a [source.main] section with url = \"mysql://user:password@host:3306\""));
+    }
+    let subscriptions = named(&top, "subscription")?
+        .iter()
+        .map(|entry| subscription(entry, &sources))
+        .collect::<Result<Vec<_>, _>>()?;
+    if subscriptions.is_empty() {
+        root.warn(
+            "there is no subscription, so no client can log in; add a [subscription.NAME] section",
+        );
+    }
+    Ok(Settings {
+        data_dir: top
+            .read("data_dir", Entry::file_path)?
+            .unwrap_or_else(|| root.beside_file("data")),
+        threads: top.parse("threads", threads)?,
+        listen,
+        tls: top.read("tls", tls)?,
+        sources,
+        subscriptions,
+    })
+}
+
+pub fn rules_of(document: &Document<'_>, name: Option<&str>) -> Result<TableRules, ConfigError> {
+    let parsed = document.parse()?;
+    let root = document.root(&parsed);
+    let entries = named(&Section::new(&root, &keys::TOP)?, "subscription")?;
+    let names: Vec<_> = entries.iter().map(|entry| entry.key).collect();
+    let index = choose("subscription", name, &names, "with --subscription")
+        .map_err(|message| root.error(message))?;
+    rules(&Section::new(&entries[index], &keys::SUBSCRIPTION)?)
+}
+
+/// The `[kind.NAME]` sections.
+fn named<'d>(top: &Section<'d>, kind: &str) -> Result<Vec<Entry<'d>>, ConfigError> {
+    let Some(table) = top.get(kind) else {
+        return Ok(Vec::new());
+    };
+    let unnamed = |entry: &Entry<'_>| {
+        entry.error(format!(
+            "each {kind} needs a name; start its section with a line such as [{kind}.main]"
+        ))
+    };
+    let entries = table.children().map_err(|_| unnamed(table))?;
+    let mut by_folded_name = HashMap::new();
+    for entry in &entries {
+        if !entry.is_table() && entry.items().iter().all(|item| !item.is_table()) {
+            return Err(unnamed(entry));
+        }
+        values::check_name(entry.key).map_err(|message| entry.error(message))?;
+        if let Some(twin) = by_folded_name.insert(entry.key.to_lowercase(), entry.key) {
+            return Err(entry.error(format!("the name differs from `{twin}` only by case, which some file systems ignore; rename one")));
+        }
+    }
+    Ok(entries)
+}
+
+/// The index of `wanted` among `names`. It may be left out where there is no choice.
+fn choose(kind: &str, wanted: Option<&str>, names: &[&str], how: &str) -> Result<usize, String> {
+    match (wanted, names) {
+        (_, []) => Err(format!("there is no {kind}; add a [{kind}.NAME] section")),
+        (None, [_]) => Ok(0),
+        (None, _) => Err(format!(
+            "there are several {kind}s; choose one {how}: {}",
+            names.join(", ")
+        )),
+        (Some(wanted), _) => (names.iter().position(|name| *name == wanted)).ok_or_else(|| {
+            format!(
+                "there is no {kind} `{wanted}`; {}",
+                keys::suggest(wanted, names)
+            )
+        }),
+    }
+}
+
+/// The addresses taken so far, each with the key that took it.
+#[derive(Default)]
+struct Listeners(Vec<(SocketAddr, String)>);
+
+impl Listeners {
+    fn claim(&mut self, entry: &Entry<'_>, owner: String) -> Result<SocketAddr, ConfigError> {
+        let address = entry.parse(values::address)?;
+        if let Some((taken, other)) = self
+            .0
+            .iter()
+            .find(|(taken, _)| values::addresses_clash(*taken, address))
+        {
+            return Err(entry.error(format!(
+                "{other} already listens on {taken}; give each listener its own port"
+            )));
+        }
+        self.0.push((address, owner));
+        Ok(address)
+    }
+}
+
+fn listen(top: &Section<'_>, listeners: &mut Listeners) -> Result<Listen, ConfigError> {
+    let section = top.read("listen", |entry| Section::new(entry, &keys::LISTEN))?;
+    let mut listen = Listen::default();
+    let mut ports = [
+        ("mysql", &mut listen.mysql),
+        ("canal", &mut listen.canal),
+        ("http", &mut listen.http),
+    ]
+    .map(|(key, address)| {
+        (
+            section.as_ref().and_then(|section| section.get(key)),
+            key,
+            address,
+        )
+    });
+    // Defaults first, so that a clash is reported on a line that exists.
+    ports.sort_by_key(|(entry, ..)| entry.is_some());
+    for (entry, key, address) in ports {
+        match entry {
+            Some(entry) => *address = listeners.claim(entry, format!("listen.{key}"))?,
+            None => listeners
+                .0
+                .push((*address, format!("listen.{key}, by default,"))),
+        }
+    }
+    Ok(listen)
+}
+
+fn threads(text: &str) -> Result<usize, String> {
+    (text.trim().parse().ok().filter(|count| (1..=MAX_THREADS).contains(count)))
+        .ok_or_else(|| format!("{text:?} is not a number from 1 to {MAX_THREADS}; remove the key for one thread per core"))
+}
+
+fn tls(entry: &Entry<'_>) -> Result<TlsFiles, ConfigError> {
+    let section = Section::new(entry, &keys::TLS)?;
+    let file = |key| {
+        section.read(key, Entry::file_path)?.ok_or_else(|| {
+            entry.error(format!("`{key}` is missing; give both PEM files, or remove [tls] for a self-signed certificate"))
+        })
+    };
+    Ok(TlsFiles {
+        certificate: file("certificate")?,
+        key: file("key")?,
+    })
+}
+
+fn source(entry: &Entry<'_>, listeners: &mut Listeners) -> Result<SourceSettings, ConfigError> {
+    let section = Section::new(entry, &keys::SOURCE)?;
+    let url = section
+        .read("url", |url| {
+            url.url()?
+                .parse()
+                .map_err(|message: String| url.error(message))
+        })?
+        .ok_or_else(|| {
+            entry.error("`url` is missing; add url = \"mysql://user:password@host:3306\"")
+        })?;
+    let defaults = SourceSettings::new(entry.key, url);
+    Ok(SourceSettings {
+        start: section
+            .parse("start", str::parse)?
+            .unwrap_or(defaults.start),
+        retain_size: section
+            .parse("retain_size", values::size)?
+            .unwrap_or(defaults.retain_size),
+        retain_age: section
+            .parse("retain_age", values::duration)?
+            .unwrap_or(defaults.retain_age),
+        heartbeat: section
+            .parse("heartbeat", heartbeat)?
+            .unwrap_or(defaults.heartbeat),
+        listen: section.read("listen", |listen| {
+            listeners.claim(listen, format!("source.{}.listen", entry.key))
+        })?,
+        ..defaults
+    })
+}
+
+fn heartbeat(text: &str) -> Result<Duration, String> {
+    Some(values::duration(text)?)
+        .filter(|period| *period <= MAX_HEARTBEAT)
+        .ok_or_else(|| {
+            "a lost connection would go unnoticed for hours; give at most \"1 hour\"".to_owned()
+        })
+}
+
+fn subscription(
+    entry: &Entry<'_>,
+    sources: &[SourceSettings],
+) -> Result<SubscriptionSettings, ConfigError> {
+    let section = Section::new(entry, &keys::SUBSCRIPTION)?;
+    let names: Vec<_> = sources.iter().map(|source| source.name.as_str()).collect();
+    let source = choose(
+        "source",
+        section.read("source", Entry::text)?.as_deref(),
+        &names,
+        "with source = \"NAME\"",
+    )
+    .map_err(|message| section.get("source").unwrap_or(entry).error(message))?;
+    Ok(SubscriptionSettings {
+        name: entry.key.to_owned(),
+        source,
+        password: section.read("password", non_empty_text)?.map(Secret::new),
+        canal_user: section.read("canal_user", non_empty_text)?,
+        rules: rules(&section)?,
+        start: section.parse("start", str::parse)?.unwrap_or_default(),
+    })
+}
+
+fn non_empty_text(entry: &Entry<'_>) -> Result<String, ConfigError> {
+    Some(entry.text()?)
+        .filter(|text| !text.is_empty())
+        .ok_or_else(|| entry.error("it is empty; give a value, or remove the key"))
+}
+
+fn rules(section: &Section<'_>) -> Result<TableRules, ConfigError> {
+    let list = |kind: RuleKind| {
+        let items = section
+            .get(&kind.to_string())
+            .map(Entry::items)
+            .unwrap_or_default();
+        items
+            .iter()
+            .map(|item| rule(item, kind))
+            .collect::<Result<Vec<_>, _>>()
+    };
+    Ok(TableRules {
+        include: list(RuleKind::Include)?,
+        exclude: list(RuleKind::Exclude)?,
+        tables: list(RuleKind::Tables)?,
+    })
+}
+
+fn rule(item: &Entry<'_>, kind: RuleKind) -> Result<String, ConfigError> {
+    let text = item.text()?;
+    // With no entry left everything would pass, and a blank variable is too easy an accident.
+    if kind != RuleKind::Exclude && kind.split(&text).next().is_none() && text != item.template()? {
+        return Err(item.error(
+            "its environment variable is empty; set it, or write '.*' to include every table",
+        ));
+    }
+    kind.check(&text)
+        .map_err(|error| item.error(error.to_string()))?;
+    kind.hints(&text).iter().for_each(|hint| item.warn(hint));
+    Ok(text)
+}
