@@ -4,6 +4,8 @@ use std::borrow::Cow;
 
 use encoding_rs::Encoding;
 
+use super::code_pages;
+
 /// A character set, under the server's name for it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Charset {
@@ -122,14 +124,29 @@ impl Charset {
         }
     }
 
-    /// Decodes an identifier. `None` if it is malformed, or is not ASCII and the set has no decoder.
+    /// Decodes an identifier. `None` if it is malformed.
     pub fn decode_name(self, bytes: &[u8]) -> Option<Cow<'_, str>> {
-        let encoding = if bytes.is_ascii() {
-            encoding_rs::UTF_8
-        } else {
-            self.name_encoding()?
-        };
-        encoding.decode_without_bom_handling_and_without_replacement(bytes)
+        if bytes.is_ascii() {
+            return str::from_utf8(bytes).ok().map(Cow::Borrowed);
+        }
+        match self.name_encoding() {
+            Some(encoding) => encoding.decode_without_bom_handling_and_without_replacement(bytes),
+            None => code_pages::decode(self.code_page()?, bytes).map(Cow::Owned),
+        }
+    }
+
+    fn code_page(self) -> Option<&'static str> {
+        Some(match self {
+            Self::Armscii8 => code_pages::ARMSCII8,
+            Self::Cp850 => code_pages::CP850,
+            Self::Cp852 => code_pages::CP852,
+            Self::Dec8 => code_pages::DEC8,
+            Self::Geostd8 => code_pages::GEOSTD8,
+            Self::Hp8 => code_pages::HP8,
+            Self::Keybcs2 => code_pages::KEYBCS2,
+            Self::Macce => code_pages::MACCE,
+            _ => return None,
+        })
     }
 
     fn name_encoding(self) -> Option<&'static Encoding> {

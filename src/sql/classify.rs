@@ -1,12 +1,40 @@
 //! Picks a statement's parser by its first words.
 
+use super::charset::Charset;
 use super::cursor::Cursor;
+use super::statement::Definition;
 use super::{Action, Dialect, ObjectKind, ObjectName, Statement, ddl, dml, list};
 
 /// Tells what a logged statement does and to which objects. Unqualified names resolve in
 /// `default_database`; if that is empty, they make the statement unknown.
 pub fn classify(text: &[u8], default_database: &str, dialect: Dialect) -> Statement {
-    parse(Cursor::new(text, default_database, dialect)).unwrap_or(Statement::Unknown)
+    let read = |dialect| parse(Cursor::new(text, default_database, dialect));
+    let is_utf8 = matches!(dialect.charset(), Charset::Utf8mb3 | Charset::Utf8mb4);
+    if !is_utf8
+        && !text.is_ascii()
+        && (text.starts_with(b"CREATE ") || text.starts_with(b"ALTER "))
+        && let Some(Statement::Definition(definition)) = read(Dialect {
+            collation: 0,
+            ..dialect
+        })
+        && is_named_by_server(&definition, text, dialect)
+    {
+        return Statement::Definition(definition);
+    }
+    read(dialect).unwrap_or(Statement::Unknown)
+}
+
+/// Where the server writes a name itself, it does so in UTF-8 but labels the event with the
+/// client's character set. It writes the whole CREATE TABLE that stands for CREATE ... SELECT.
+fn is_named_by_server(definition: &Definition, text: &[u8], dialect: Dialect) -> bool {
+    match (definition.action, definition.kind) {
+        (Action::Create, ObjectKind::Table) => str::from_utf8(text).is_ok_and(|text| {
+            // The layout of SHOW CREATE TABLE.
+            text.contains("` (\n  `") || text.contains("\" (\n  \"")
+        }),
+        (_, ObjectKind::View) | (Action::Create, ObjectKind::Routine) => !dialect.mariadb,
+        _ => false,
+    }
 }
 
 fn parse(mut cursor: Cursor<'_>) -> Option<Statement> {

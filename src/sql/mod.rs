@@ -6,6 +6,7 @@
 
 pub mod charset;
 mod classify;
+mod code_pages;
 mod cursor;
 mod ddl;
 mod dml;

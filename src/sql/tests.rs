@@ -142,10 +142,38 @@ fn names_are_decoded_or_the_statement_is_unknown() {
         "d.таб"
     );
     assert_eq!(summary(b"DROP TABLE caf\xE9", MYSQL), "unknown");
-    assert_eq!(summary(b"DROP TABLE caf\xE9", with_collation(6)), "unknown");
+    assert_eq!(summary(b"DROP TABLE caf\x82", with_collation(4)), "d.café");
     assert_eq!(
         summary(b"INSERT INTO t VALUES (_binary'\xFF\x00\\'')", MYSQL),
         "d.t"
+    );
+}
+
+#[test]
+fn names_that_the_server_wrote_are_utf8_whatever_the_label() {
+    let gbk = Dialect {
+        collation: 28,
+        ..MYSQL
+    };
+    let generated = "CREATE TABLE `表` (\n  `a` int DEFAULT NULL\n) START TRANSACTION";
+    assert_eq!(summary(generated.as_bytes(), gbk), "d.表");
+    let view = [
+        "CREATE ALGORITHM=MERGE VIEW `表` AS SELECT * FROM ".as_bytes(),
+        b"\xB1\xED",
+    ]
+    .concat();
+    assert_eq!(summary(&view, gbk), "d.表");
+    // These two bytes are valid UTF-8 too.
+    assert_eq!(summary(b"CREATE TABLE `\xC4\xA3` (a INT)", gbk), "d.模");
+    assert_eq!(
+        summary(
+            b"CREATE VIEW `\xC4\xA3` AS SELECT 1",
+            Dialect {
+                collation: 28,
+                ..MARIADB
+            }
+        ),
+        "d.模"
     );
 }
 
