@@ -73,6 +73,7 @@ pub(super) struct Subscription {
     /// Its part of [`TableFilter::terms`].
     pub terms: Range<usize>,
     pub includes_everything: bool,
+    pub is_unfiltered: bool,
 }
 
 /// The table rules of all subscriptions, compiled. A subscription is its index among the rules.
@@ -100,11 +101,11 @@ impl TableFilter {
         })
     }
 
-    /// Whether the subscription has no rules.
+    /// [`TableRules::is_unfiltered`] of the subscription.
     pub fn is_unfiltered(&self, subscription: usize) -> bool {
         self.subscriptions
             .get(subscription)
-            .is_some_and(|subscription| subscription.terms.is_empty())
+            .is_some_and(|subscription| subscription.is_unfiltered)
     }
 
     /// Walks `name` once, and gives every subscription's marks.
@@ -208,6 +209,7 @@ impl Builder {
         Ok(Subscription {
             terms: first_term..self.terms.len(),
             includes_everything,
+            is_unfiltered: rules.is_unfiltered(),
         })
     }
 

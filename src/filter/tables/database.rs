@@ -50,7 +50,7 @@ pub fn may_pass(
         .subscriptions
         .get(subscription)
         .ok_or(MatchError::NoSuchSubscription(subscription))?;
-    if rules.terms.is_empty() {
+    if rules.is_unfiltered {
         return Ok(true);
     }
     let mut search = Search {

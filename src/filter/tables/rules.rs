@@ -15,9 +15,13 @@ pub struct TableRules {
 }
 
 impl TableRules {
-    /// Whether there are no rules at all.
+    /// Whether every table plainly passes: there are no rules, or just Canal's way to say so.
     pub fn is_unfiltered(&self) -> bool {
+        let includes_all =
+            |(kind, entry)| kind == RuleKind::Include && matches!(entry, ".*" | r".*\..*");
         self.entries().next().is_none()
+            || (self.entries().any(includes_all)
+                && self.entries().all(|(kind, _)| kind != RuleKind::Exclude))
     }
 
     /// Each single pattern or name.

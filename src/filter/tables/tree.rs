@@ -13,12 +13,13 @@ const MAX_FORK_DEPTH: usize = 24;
 pub fn merge(patterns: Vec<Hir>) -> Hir {
     let mut branches = Vec::new();
     for pattern in patterns {
-        add_branches(pattern, &mut branches);
+        add_branches(pattern, true, &mut branches);
     }
     share_beginnings(branches.iter().map(Vec::as_slice).collect(), 0)
 }
 
-fn add_branches(pattern: Hir, branches: &mut Vec<Vec<Hir>>) {
+/// `may_copy` allows one copy of the beginning per arm. Doing that repeatedly could grow exponentially.
+fn add_branches(pattern: Hir, may_copy: bool, branches: &mut Vec<Vec<Hir>>) {
     let mut steps = Vec::new();
     flatten(pattern, &mut steps);
     let is_look = |step: &Hir, look| *step.kind() == HirKind::Look(look);
@@ -28,12 +29,13 @@ fn add_branches(pattern: Hir, branches: &mut Vec<Vec<Hir>>) {
     steps.pop_if(|step| is_look(step, Look::End));
     // A final choice may hide a `.*` in each arm, as in `db\.(a_.*|b_.*)`.
     if let Some(HirKind::Alternation(choices)) = steps.last().map(Hir::kind)
-        && (steps.len() == 1 || choices.iter().any(ends_open))
+        && (steps.len() == 1 || (may_copy && choices.iter().any(ends_open)))
     {
         let beginning = &steps[..steps.len() - 1];
         for choice in choices {
             add_branches(
                 Hir::concat(beginning.iter().chain([choice]).cloned().collect()),
+                may_copy && beginning.is_empty(),
                 branches,
             );
         }

@@ -43,6 +43,25 @@ fn each_subscription_gets_its_own_answer() {
 }
 
 #[test]
+fn including_everything_is_no_filter() {
+    assert!(rules(" , ", "").is_unfiltered() && rules(r"a\.b, .*\..*", "").is_unfiltered());
+    assert!(!rules(".*", r"a\.b").is_unfiltered() && !rules(r"a\..*", "").is_unfiltered());
+}
+
+#[test]
+fn patterns_that_would_explode_are_tamed_or_refused() {
+    let mut matcher = matcher(&[rules(&format!(r"db\.{}", "(a.*||)".repeat(60)), "")]);
+    assert_eq!(matcher.passes(0, Audience::Changes, "db", "ab"), Ok(true));
+    assert_eq!(matcher.passes(0, Audience::Changes, "db", "b"), Ok(false));
+    for pattern in [
+        "((a{999}){999}){999}".to_owned(),
+        format!("{}a{}", "(".repeat(9_999), ")".repeat(9_999)),
+    ] {
+        assert!(RuleKind::Include.check(&pattern).is_err());
+    }
+}
+
+#[test]
 fn the_cache_keeps_names_that_differ_in_case_apart() {
     let mut matcher = matcher(&[rules(r"(?-i)db\.T", "")]);
     assert_eq!(matcher.passes(0, Audience::Changes, "db", "T"), Ok(true));
