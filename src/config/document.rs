@@ -106,6 +106,8 @@ fn syntax_remedy(cause: &str, line: &str) -> &'static str {
         "replace typographic quotes, full-width punctuation and special spaces with plain ones"
     } else if line.contains('\\') && line.contains('"') {
         r"put text with backslashes in single quotes, as in 'shop\..*'"
+    } else if cause.contains("carriage return") {
+        "save the file with LF or CRLF line endings"
     } else if cause.contains("duplicate") {
         "give each key and section once"
     } else {

@@ -84,6 +84,7 @@ fn sections_keep_their_order_and_values_take_their_natural_forms() {
 fn errors_give_the_line_and_the_remedy_but_no_password() {
     for (added, line, expected) in [
         ("retain_sise = '1 GiB'", 3, "did you mean `retain_size`?"),
+        ("# a\r# b", 3, "LF or CRLF"),
         ("zzz = 1", 3, "use one of: url, start"),
         ("data_dir = 'x'", 3, "belongs above the first section"),
         (
