@@ -1,0 +1,79 @@
+//! The `where` filter: Canal's expressions over an entry's header.
+//!
+//! Names and types are checked when an expression is compiled, so what Canal finds at the first
+//! entry is an error at load.
+
+mod parse;
+#[cfg(test)]
+mod tests;
+mod token;
+mod tree;
+
+use std::sync::Arc;
+
+/// What an expression can ask about an entry, in Canal's terms.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct EntryFacts<'a> {
+    /// `ROWDATA`, `TRANSACTIONBEGIN` or `TRANSACTIONEND`.
+    pub entry_type: &'a str,
+    /// `INSERT`, `ALTER` and so on.
+    pub event_type: &'a str,
+    pub database: &'a str,
+    pub table: &'a str,
+    pub file: &'a str,
+    pub offset: u64,
+    pub server_id: u32,
+    pub execute_time_ms: u64,
+    pub event_length: u64,
+    pub gtid: &'a str,
+}
+
+#[derive(Debug, Clone)]
+pub struct Expression {
+    text: String,
+    test: Arc<tree::Test>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("at character {character} of the expression: {cause}")]
+pub struct BadExpression {
+    /// Counted from 1.
+    pub character: usize,
+    pub cause: String,
+}
+
+/// Why an expression gave no verdict on an entry.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum NoVerdict {
+    #[error("the `where` expression divides by zero; change it")]
+    DivisionByZero,
+    #[error("a pattern in the `where` expression backtracks too much; simplify it")]
+    Backtracking,
+}
+
+impl Expression {
+    /// An empty expression passes everything.
+    pub fn compile(text: &str) -> Result<Self, BadExpression> {
+        let test = parse::compile(text).map_err(|(at, cause)| BadExpression {
+            character: text[..at].chars().count() + 1,
+            cause,
+        })?;
+        Ok(Self {
+            text: text.to_owned(),
+            test: Arc::new(test),
+        })
+    }
+
+    /// Allocates only where the expression joins strings or turns a number into one.
+    pub fn passes(&self, entry: &EntryFacts<'_>) -> Result<bool, NoVerdict> {
+        self.test.evaluate(entry)
+    }
+}
+
+impl PartialEq for Expression {
+    fn eq(&self, other: &Self) -> bool {
+        self.text == other.text
+    }
+}
+
+impl Eq for Expression {}
