@@ -1,9 +1,9 @@
 //! A table's definition.
 
-use std::fmt::Write;
-
 use crate::binlog::table::TableName;
 use crate::sql::charset::Charset;
+use crate::sql::definition::{Index, PeriodEdge};
+pub use crate::sql::definition::data_type::{DataType, DefaultValue, TypeKind};
 
 /// Definitions are shared and never changed, so `Arc::ptr_eq` tells that one is still the same.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -15,17 +15,11 @@ pub struct Table {
     pub columns: Vec<Column>,
     /// Indexes into `columns`, in key order; empty without a PRIMARY KEY.
     pub primary_key: Vec<usize>,
-    pub unique_keys: Vec<UniqueKey>,
+    /// Every index, since the name that a server gives a new one depends on the others.
+    pub indexes: Vec<Index>,
     /// The default for new columns, if known.
     pub charset: Option<Charset>,
     pub comment: Option<String>,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct UniqueKey {
-    pub name: String,
-    /// Indexes into [`Table::columns`], in key order.
-    pub columns: Vec<usize>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -39,6 +33,8 @@ pub struct Column {
     pub auto_increment: bool,
     /// Computed by the server, so a copy of the table refuses a value for it.
     pub generated: bool,
+    /// Whether it is the declared start or end of a system-versioned row's life.
+    pub period: Option<PeriodEdge>,
     pub comment: Option<String>,
     pub presence: Presence,
 }
@@ -55,124 +51,6 @@ pub enum Presence {
     Internal,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub enum DefaultValue {
-    Null,
-    /// A string without its quotes, or a number as written; TRUE is `1`.
-    Literal(String),
-    /// A hexadecimal or bit literal, big-endian.
-    Bytes(Vec<u8>),
-    /// CURRENT_TIMESTAMP or a synonym.
-    Now,
-    Expression,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct DataType {
-    pub kind: TypeKind,
-    /// The type's name as its author wrote it: `INT`, `boolean`, `DOUBLE PRECISION`.
-    pub spelling: String,
-    /// The first number in brackets, if written: a width, a precision, a length in characters, or
-    /// the digits of a fraction of a second.
-    pub length: Option<u32>,
-    pub scale: Option<u32>,
-    pub unsigned: bool,
-    pub zerofill: bool,
-    /// Only on the kinds that [hold text](TypeKind::has_charset), where `None` means that neither
-    /// the log nor the source has told it. It is `binary` on `CHAR(3) CHARACTER SET binary`, which
-    /// keeps its kind.
-    pub charset: Option<Charset>,
-    /// An ENUM's or SET's members.
-    pub labels: Vec<String>,
-}
-
-/// A type with its synonyms resolved.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[rustfmt::skip]
-pub enum TypeKind {
-    TinyInt, SmallInt, MediumInt, Int, BigInt, Decimal, Float, Double, Bit,
-    Date, Time, Datetime, Timestamp, Year,
-    Char, Varchar, TinyText, Text, MediumText, LongText, Enum, Set,
-    Binary, Varbinary, TinyBlob, Blob, MediumBlob, LongBlob,
-    /// MySQL's. MariaDB's JSON is a `LongText` spelled `JSON`.
-    Json,
-    Geometry, Point, LineString, Polygon, MultiPoint, MultiLineString, MultiPolygon,
-    GeometryCollection,
-    Vector, Uuid, Inet4, Inet6,
-}
-
-impl TypeKind {
-    /// As the server spells it.
-    #[rustfmt::skip]
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::TinyInt => "tinyint", Self::SmallInt => "smallint",
-            Self::MediumInt => "mediumint", Self::Int => "int", Self::BigInt => "bigint",
-            Self::Decimal => "decimal", Self::Float => "float", Self::Double => "double",
-            Self::Bit => "bit", Self::Date => "date", Self::Time => "time",
-            Self::Datetime => "datetime", Self::Timestamp => "timestamp", Self::Year => "year",
-            Self::Char => "char", Self::Varchar => "varchar", Self::TinyText => "tinytext",
-            Self::Text => "text", Self::MediumText => "mediumtext", Self::LongText => "longtext",
-            Self::Enum => "enum", Self::Set => "set", Self::Binary => "binary",
-            Self::Varbinary => "varbinary", Self::TinyBlob => "tinyblob", Self::Blob => "blob",
-            Self::MediumBlob => "mediumblob", Self::LongBlob => "longblob", Self::Json => "json",
-            Self::Geometry => "geometry", Self::Point => "point", Self::LineString => "linestring",
-            Self::Polygon => "polygon", Self::MultiPoint => "multipoint",
-            Self::MultiLineString => "multilinestring", Self::MultiPolygon => "multipolygon",
-            Self::GeometryCollection => "geometrycollection", Self::Vector => "vector",
-            Self::Uuid => "uuid", Self::Inet4 => "inet4", Self::Inet6 => "inet6",
-        }
-    }
-
-    pub fn has_charset(self) -> bool {
-        use TypeKind::*;
-        matches!(
-            self,
-            Char | Varchar | TinyText | Text | MediumText | LongText | Enum | Set
-        )
-    }
-}
-
-impl DataType {
-    /// The type under the server's name for it, with nothing in brackets.
-    pub fn plain(kind: TypeKind) -> Self {
-        Self {
-            kind,
-            spelling: kind.name().to_owned(),
-            length: None,
-            scale: None,
-            unsigned: false,
-            zerofill: false,
-            charset: None,
-            labels: Vec::new(),
-        }
-    }
-
-    /// Canal's `mysqlType`: `INT(6) unsigned zerofill`, `ENUM('new','it''s')`.
-    pub fn mysql_type(&self) -> String {
-        let mut text = self.spelling.clone();
-        match (self.length, self.scale) {
-            _ if !self.labels.is_empty() => {
-                let quoted = self
-                    .labels
-                    .iter()
-                    .map(|label| format!("'{}'", label.replace('\'', "''")));
-                _ = write!(text, "({})", quoted.collect::<Vec<_>>().join(","));
-            }
-            (Some(length), Some(scale)) => _ = write!(text, "({length},{scale})"),
-            (Some(length), None) => _ = write!(text, "({length})"),
-            (None, _) => {}
-        }
-        if self.unsigned {
-            text.push_str(" unsigned");
-        }
-        if self.zerofill {
-            text.push_str(" zerofill");
-        }
-        text
-    }
-}
-
 impl Column {
     /// A visible, nullable column with nothing else declared.
     pub fn new(name: String, data_type: DataType) -> Self {
@@ -184,8 +62,46 @@ impl Column {
             default: None,
             auto_increment: false,
             generated: false,
+            period: None,
             comment: None,
             presence: Presence::Visible,
         }
     }
+}
+
+impl Table {
+    /// A table with no columns yet.
+    pub fn new(name: TableName) -> Self {
+        Self {
+            name,
+            former_names: Vec::new(),
+            columns: Vec::new(),
+            primary_key: Vec::new(),
+            indexes: Vec::new(),
+            charset: None,
+            comment: None,
+        }
+    }
+
+    /// Column names ignore case.
+    pub fn position_of(&self, column: &str) -> Option<usize> {
+        self.columns.iter().position(|it| same_name(&it.name, column))
+    }
+
+    /// Whether a column holds text in a character set that is not known.
+    pub(super) fn lacks_a_charset(&self) -> bool {
+        (self.columns.iter()).any(|it| it.data_type.kind.has_charset() && it.data_type.charset.is_none())
+    }
+}
+
+pub(super) fn same_name(left: &str, right: &str) -> bool {
+    if left.is_ascii() && right.is_ascii() {
+        return left.eq_ignore_ascii_case(right);
+    }
+    folded(left) == folded(right)
+}
+
+/// Lower case as the server makes it: one character at a time, whatever its neighbours.
+pub(super) fn folded(name: &str) -> String {
+    name.chars().filter_map(|it| it.to_lowercase().next()).collect()
 }

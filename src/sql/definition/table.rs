@@ -1,0 +1,122 @@
+//! What CREATE TABLE and ALTER TABLE share: lists of columns and keys, and table options.
+
+use super::{CharsetChoice, Index, IndexClause, IndexKind, IndexPart, Parser};
+
+const CONSTRAINTS: &[&str] = &["PRIMARY", "UNIQUE", "FOREIGN", "CHECK"];
+
+impl Parser<'_> {
+    /// A column, key or constraint. `conditional` is an IF NOT EXISTS that came before it.
+    pub(super) fn element(&mut self, conditional: bool) -> Option<()> {
+        if self.at_index_or_constraint() {
+            return self.index_or_constraint();
+        }
+        let name = self.column_name()?;
+        let column = self.column(name, conditional)?;
+        self.clauses.columns.push(column);
+        Some(())
+    }
+
+    /// PERIOD and VECTOR may also be the names of columns.
+    fn at_index_or_constraint(&self) -> bool {
+        let second_is = |words| self.cursor.peek_second().is_some_and(|it| it.is_any(words));
+        self.cursor.at_any(CONSTRAINTS)
+            || self.cursor.at_any(&["CONSTRAINT", "KEY", "INDEX", "FULLTEXT", "SPATIAL"])
+            || (self.cursor.at("PERIOD") && second_is(&["FOR", "IF"]))
+            || (self.cursor.at("VECTOR") && second_is(&["KEY", "INDEX", "("]))
+    }
+
+    fn index_or_constraint(&mut self) -> Option<()> {
+        let (mut constraint, mut if_not_exists) = (None, false);
+        if self.cursor.eat("CONSTRAINT") {
+            if_not_exists = self.cursor.eat_existence_test();
+            if !self.cursor.at_any(CONSTRAINTS) {
+                constraint = Some(self.column_name()?);
+            }
+        }
+        let kind = match self.cursor.advance()? {
+            word if word.is_any(&["CHECK", "PERIOD"]) => return self.skip_clause(),
+            word if word.is("PRIMARY") => IndexKind::Primary,
+            word if word.is("UNIQUE") => IndexKind::Unique,
+            word if word.is("FOREIGN") => IndexKind::Foreign,
+            _ => IndexKind::Plain,
+        };
+        self.cursor.eat_any(&["KEY", "INDEX"]);
+        if_not_exists |= self.cursor.eat_existence_test();
+        let own_name = if self.cursor.at_any(&["(", "USING"]) { None } else { Some(self.column_name()?) };
+        let name = match kind {
+            IndexKind::Foreign => constraint.or(own_name),
+            _ => own_name.or(constraint),
+        };
+        let using_hash = self.index_type();
+        let index = Index { name: name.unwrap_or_default(), kind, parts: Vec::new(), using_hash };
+        self.finish_index(index, if_not_exists)
+    }
+
+    /// Takes `USING x` if it is there, and says whether that is HASH.
+    pub(super) fn index_type(&mut self) -> bool {
+        self.cursor.eat_any(&["USING", "TYPE"]) && self.cursor.advance().is_some_and(|it| it.is("HASH"))
+    }
+
+    /// Reads an index from its list of parts on.
+    pub(super) fn finish_index(&mut self, mut index: Index, if_not_exists: bool) -> Option<()> {
+        self.cursor.expect("(")?;
+        index.parts = self.list(Self::index_part)?;
+        self.cursor.expect(")")?;
+        while !self.at_clause_end() {
+            if self.cursor.at("USING") {
+                index.using_hash = self.index_type();
+            } else {
+                self.cursor.skip_item()?;
+            }
+        }
+        self.clauses.indexes.push(IndexClause { index, if_not_exists });
+        Some(())
+    }
+
+    fn index_part(&mut self) -> Option<IndexPart> {
+        let mut part = IndexPart { column: None, prefix: None };
+        if !self.cursor.at("(") {
+            // `name WITHOUT OVERLAPS` names a period.
+            part.column = Some(self.cursor.name()?).filter(|_| !self.cursor.at("WITHOUT"));
+            if self.cursor.eat("(") {
+                part.prefix = Some(self.number()?);
+                self.cursor.expect(")")?;
+            }
+        }
+        self.skip_clause()?;
+        Some(part)
+    }
+
+    pub(super) fn skip_clause(&mut self) -> Option<()> {
+        while !self.at_clause_end() {
+            self.cursor.skip_item()?;
+        }
+        Some(())
+    }
+
+    /// The options of a table or a database, up to the end or the partitioning.
+    pub(super) fn all_options(&mut self) -> Option<()> {
+        self.list(Self::options).map(drop)
+    }
+
+    /// Options up to the next comma.
+    pub(super) fn options(&mut self) -> Option<()> {
+        while !self.at_clause_end() {
+            if self.eat_charset_keyword() {
+                self.clauses.charset = Some(self.charset()?);
+            } else if self.cursor.eat("COLLATE") {
+                let named = self.collation()?.map(CharsetChoice::Named);
+                self.clauses.charset = named.or(self.clauses.charset);
+            } else if self.cursor.eat("COMMENT") {
+                self.cursor.eat("=");
+                self.clauses.comment = Some(self.remark()?);
+            } else if self.cursor.eat_phrase(&["WITH", "SYSTEM", "VERSIONING"]) {
+                self.clauses.versioning = Some(true);
+            } else {
+                self.cursor.eat_any(&["=", "TABLESPACE"]);
+                self.cursor.skip_item()?;
+            }
+        }
+        Some(())
+    }
+}
