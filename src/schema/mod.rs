@@ -5,28 +5,73 @@
 //! advances before it publishes a batch. A reader of bare files makes its own with
 //! [`Schemas::default`] and calls [`Schemas::apply`] on each statement.
 
+mod apply;
+pub mod baseline;
+mod define;
+mod fit;
+mod history;
+mod indexes;
+mod label;
+mod lineage;
+mod mapped;
+pub mod record;
 pub mod table;
+#[cfg(test)]
+mod tests;
 
-use std::sync::Arc;
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
 
+use self::history::History;
+use self::record::{Fact, Record, Text};
 use self::table::Table;
 use crate::binlog::Malformed;
 use crate::binlog::columns::MappedColumns;
 use crate::binlog::format::Format;
 use crate::binlog::progress::LogOffset;
 use crate::binlog::query::Query;
+use crate::binlog::session::Session;
 use crate::binlog::table::TableName;
+use crate::sql::definition;
 
 /// A shared handle on a source's schema history. `at` is always where an event starts in its file;
 /// for an event inside a compressed transaction, where the payload event starts.
 #[derive(Debug, Clone, Default)]
-pub struct Schemas {}
+pub struct Schemas(Arc<Shared>);
+
+#[derive(Debug, Default)]
+struct Shared {
+    inner: RwLock<Inner>,
+    /// Rises with each change, under the lock.
+    revision: AtomicU64,
+}
+
+#[derive(Debug, Default)]
+struct Inner {
+    history: History,
+    source: Source,
+    /// The last statement that [`Schemas::apply`] took in.
+    applied: Option<LogOffset>,
+}
+
+/// Whether there is a server to ask for what the log does not tell.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub enum Source {
+    #[default]
+    None,
+    Answering,
+    /// With the cause and the remedy.
+    Refusing(String),
+}
 
 /// A table map with its columns labelled.
 #[derive(Debug, Clone)]
 pub struct Labelled {
     /// Has one column for each of the map's, in the same order, of a type that fits its storage.
     pub table: Arc<Table>,
+    span: Range<LogOffset>,
+    revision: u64,
 }
 
 /// Why a table map's columns cannot be labelled. The caller adds the table and its position.
@@ -58,49 +103,130 @@ pub enum Effect {
     Dropped,
 }
 
+/// What readers call.
 impl Schemas {
     /// Takes in a statement that lies in the binlog file called `file`. Cheap for statements that
-    /// change no definition, and does nothing for a position that the history has already passed.
-    pub fn apply(
-        &self,
-        at: LogOffset,
-        file: &str,
-        query: &Query<'_>,
-        format: &Format,
-    ) -> Result<(), Malformed> {
-        todo!()
+    /// change no definition. Does nothing for a position that the history has already passed, or
+    /// to a history that follows a source.
+    pub fn apply(&self, at: LogOffset, file: &str, query: &Query<'_>, format: &Format) -> Result<(), Malformed> {
+        let is_new = |inner: &Inner| inner.source == Source::None && inner.applied < Some(at);
+        if let Some(record) = Record::of_statement(at, file, query, format)?
+            && is_new(&self.read())
+        {
+            self.write(|inner| {
+                inner.history.enter(&record);
+                inner.applied = Some(at);
+            });
+        }
+        Ok(())
     }
 
     /// Labels the columns of the table map at `at`. Takes a lock and allocates: keep the result
     /// under the map's bytes, and ask [`Schemas::still_holds`] at each later map.
-    pub fn label(
-        &self,
-        at: LogOffset,
-        name: &TableName,
-        map: &MappedColumns,
-    ) -> Result<Labelled, Unlabelled> {
-        todo!()
+    pub fn label(&self, at: LogOffset, name: &TableName, map: &MappedColumns) -> Result<Labelled, Unlabelled> {
+        let inner = self.read();
+        Ok(Labelled {
+            table: inner.history.label(at, name, map, &inner.source)?.into(),
+            span: inner.history.span(name, at),
+            revision: self.revision(),
+        })
     }
 
     /// Whether `labelled` is also right for an identical table map at `at`. One atomic load unless
     /// the history has changed since the last call.
+    #[inline]
     pub fn still_holds(&self, labelled: &mut Labelled, at: LogOffset) -> bool {
-        todo!()
+        if labelled.revision == self.revision() {
+            return labelled.span.contains(&at);
+        }
+        let inner = self.read();
+        let span = inner.history.span(&labelled.table.name, at);
+        let holds = span.start == labelled.span.start;
+        if holds {
+            (labelled.span, labelled.revision) = (span, self.revision());
+        }
+        holds
     }
 
     /// What the statement at `at` did, in the order of its clauses: one change for each pair of a
     /// RENAME and each table of a DROP.
     pub fn changes_at(&self, at: LogOffset) -> Vec<TableChange> {
-        todo!()
+        self.read().history.changes.get(&at).cloned().unwrap_or_default()
     }
 
     /// The definition just before the event at `at`, unchecked.
     pub fn table_at(&self, at: LogOffset, name: &TableName) -> Option<Arc<Table>> {
-        todo!()
+        let inner = self.read();
+        let line = inner.history.line(name, at, history::Lookup::Existing)?;
+        line.version_at(at)?.state.table().cloned()
+    }
+
+    /// Changes whenever an answer may have, so a reader that was refused knows when to ask again.
+    #[inline]
+    pub fn revision(&self) -> u64 {
+        self.0.revision.load(Ordering::Acquire)
+    }
+
+    fn read(&self) -> RwLockReadGuard<'_, Inner> {
+        self.0.inner.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn write(&self, change: impl FnOnce(&mut Inner)) {
+        let mut inner = self.0.inner.write().unwrap_or_else(PoisonError::into_inner);
+        change(&mut inner);
+        self.0.revision.fetch_add(1, Ordering::Release);
+    }
+}
+
+/// What the one follower of a source calls. Records must come in the order of their positions.
+impl Schemas {
+    pub fn enter(&self, record: &Record) {
+        self.write(|inner| inner.history.enter(record));
+    }
+
+    /// Drops the facts that a statement at `since` or later has overtaken. A table that stays
+    /// unknown for that reason remains wanted.
+    pub fn sift(&self, facts: &mut Vec<Fact>, since: LogOffset) {
+        let inner = self.read();
+        facts.retain(|fact| !inner.history.has_overtaken(fact, since));
+    }
+
+    pub fn set_source(&self, source: Source) {
+        self.write(|inner| inner.source = source);
+    }
+
+    pub fn is_seeded(&self) -> bool {
+        self.read().history.is_seeded
+    }
+
+    /// The first of the tables that the source should be asked about.
+    pub fn wanted(&self, limit: usize) -> Vec<TableName> {
+        self.read().history.wanted.iter().take(limit).cloned().collect()
+    }
+
+    /// Frees what no event from `start` on needs.
+    pub fn forget_before(&self, start: LogOffset) {
+        self.write(|inner| inner.history.forget_before(start));
+    }
+}
+
+impl Record {
+    /// The record of a logged statement, if it defines a database or a table.
+    pub fn of_statement(at: LogOffset, file: &str, query: &Query<'_>, format: &Format) -> Result<Option<Self>, Malformed> {
+        if query.control().is_some() {
+            return Ok(None);
+        }
+        let (text, session) = (query.text()?, Session::of(query, format));
+        let database = String::from_utf8_lossy(query.database);
+        if session.is_tentative || definition::parse(&text, &database, session.dialect()).is_empty() {
+            return Ok(None);
+        }
+        let fact = Fact::Statement { file: file.to_owned(), database: database.into_owned(), text: Text::new(text.into_owned()), session };
+        Ok(Some(Self { at, fact }))
     }
 }
 
 /// A definition from the map alone, with columns called `@1`, `@2`.
 pub fn numbered(name: &TableName, map: &MappedColumns) -> Arc<Table> {
-    todo!()
+    Arc::new(mapped::table_of(name, map))
 }
