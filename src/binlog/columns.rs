@@ -349,3 +349,48 @@ fn read_labels(columns: Vec<&mut MappedColumn>, mut value: Reader<'_>) -> Result
     }
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// YEAR, INT, CHAR(255) in utf8mb4, POINT and ENUM, with the last two nullable.
+    const COLUMNS: &[u8] = &[5, 13, 3, 254, 255, 254, 5, 0xce, 0xfc, 4, 247, 1, 0b11000];
+
+    fn read(optional: &[u8], mariadb: bool) -> Result<MappedColumns, Malformed> {
+        MappedColumns::read(Reader::new(&[COLUMNS, optional].concat()), mariadb)
+    }
+
+    #[test]
+    fn servers_differ_in_which_columns_their_metadata_counts() {
+        let columns = read(&[1, 1, 0x80, 3, 2, 45, 63], true).unwrap().columns;
+        assert_eq!(columns[2].storage, Storage::Char { max_bytes: 1020 });
+        assert_eq!(
+            (columns[1].unsigned, columns[3].collation),
+            (Some(false), Some(63))
+        );
+        assert_eq!((columns[2].nullable, columns[3].nullable), (false, true));
+        assert_eq!(read(&[3, 2, 45, 63], false), Err(NO_SUCH_COLUMN));
+    }
+
+    #[test]
+    fn random_metadata_never_panics_or_names_a_missing_column() {
+        let mut random = fastrand::Rng::with_seed(2);
+        let mut keys = 0;
+        for _ in 0..20_000 {
+            let value: Vec<_> = (0..random.usize(..6)).map(|_| random.u8(..7)).collect();
+            let mut bytes = [COLUMNS, &[random.u8(..15), value.len() as u8], &value].concat();
+            let damaged = random.usize(..bytes.len());
+            bytes[damaged] ^= random.u8(..) * u8::from(random.bool());
+            if let Ok(map) = MappedColumns::read(Reader::new(&bytes), random.bool()) {
+                keys += map.primary_key.len();
+                assert!(
+                    map.primary_key
+                        .iter()
+                        .all(|&index| index < map.columns.len())
+                );
+            }
+        }
+        assert!(keys > 100);
+    }
+}

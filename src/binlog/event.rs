@@ -19,6 +19,8 @@ pub(super) const FLAGS_AT: usize = 17;
 pub mod flag {
     /// On a format description: the server has not closed the file.
     pub const IN_USE: u16 = 0x01;
+    /// The statement depends on its session.
+    pub const THREAD_SPECIFIC: u16 = 0x04;
     /// The replica must not switch to the event's default database.
     pub const SUPPRESS_USE: u16 = 0x08;
     /// Made up for the stream; not in any file.

@@ -12,6 +12,7 @@ pub mod progress;
 pub mod query;
 pub mod reader;
 pub mod scan;
+pub mod session;
 pub mod table;
 pub mod transaction;
 

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use super::Malformed;
 use super::compressed;
-use super::event::{Event, Kind};
+use super::event::{Event, Kind, flag};
 use super::format::Format;
 use super::reader::Reader;
 use crate::sql::Dialect;
@@ -19,7 +19,10 @@ pub struct Query<'a> {
     pub database: &'a [u8],
     /// The statement as logged: compressed in MariaDB's compressed events.
     pub raw_text: &'a [u8],
-    status: &'a [u8],
+    pub thread_id: u32,
+    /// Whether the statement used one of its session's temporary tables, or its connection id.
+    pub is_thread_specific: bool,
+    pub(super) status: &'a [u8],
     compressed: bool,
 }
 
@@ -51,6 +54,8 @@ impl<'a> Query<'a> {
         Ok(Self {
             database,
             raw_text: body.rest(),
+            thread_id: u32::from_le_bytes([fixed[0], fixed[1], fixed[2], fixed[3]]),
+            is_thread_specific: event.flags() & flag::THREAD_SPECIFIC != 0,
             status,
             compressed,
         })

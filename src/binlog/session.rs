@@ -61,7 +61,9 @@ impl Session {
 
     fn read_variable(&mut self, status: &mut Reader<'_>) -> Result<bool, Malformed> {
         match status.u8()? {
-            0 if self.mariadb => self.implicit_timestamps = status.u32()? & EXPLICIT_TIMESTAMPS == 0,
+            0 if self.mariadb => {
+                self.implicit_timestamps = status.u32()? & EXPLICIT_TIMESTAMPS == 0
+            }
             1 => self.sql_mode = status.u64()?,
             4 => {
                 self.client_collation = status.u16()?;

@@ -1,5 +1,6 @@
 //! Decides what each subscription receives.
 
+pub mod expression;
 mod statement;
 mod tables;
 

@@ -23,9 +23,21 @@ struct Step<'a> {
 }
 
 impl History {
-    pub(super) fn apply(&mut self, at: LogOffset, file: &str, statements: Vec<Ddl>, session: &Session) {
+    pub(super) fn apply(
+        &mut self,
+        at: LogOffset,
+        file: &str,
+        statements: Vec<Ddl>,
+        session: &Session,
+    ) {
         let place = format!("{file}:{}", at.offset).into();
-        let mut step = Step { history: self, at, place, session, changes: Vec::new() };
+        let mut step = Step {
+            history: self,
+            at,
+            place,
+            session,
+            changes: Vec::new(),
+        };
         statements.into_iter().for_each(|ddl| step.apply(ddl));
         if !step.changes.is_empty() {
             step.history.changes.insert(at, step.changes);
@@ -34,44 +46,86 @@ impl History {
 }
 
 fn table_name(name: ObjectName) -> TableName {
-    TableName { database: name.database, table: name.name }
+    TableName {
+        database: name.database,
+        table: name.name,
+    }
 }
 
 impl Step<'_> {
     fn apply(&mut self, ddl: Ddl) {
         match ddl {
-            Ddl::CreateDatabase { name, if_not_exists, charset } => self.create_database(name, if_not_exists, charset),
+            Ddl::CreateDatabase {
+                name,
+                if_not_exists,
+                charset,
+            } => self.create_database(name, if_not_exists, charset),
             Ddl::AlterDatabase { name, charset } => self.alter_database(name, charset),
             Ddl::DropDatabase { name } => self.drop_database(name),
-            Ddl::CreateTable { name, temporary: true, .. } => {
-                self.history.temporary.insert((self.session.thread_id, table_name(name)));
+            Ddl::CreateTable {
+                name,
+                temporary: true,
+                ..
+            } => {
+                self.history
+                    .temporary
+                    .insert((self.session.thread_id, table_name(name)));
             }
-            Ddl::CreateTable { name, if_not_exists, body, .. } => self.create(table_name(name), if_not_exists, body),
+            Ddl::CreateTable {
+                name,
+                if_not_exists,
+                body,
+                ..
+            } => self.create(table_name(name), if_not_exists, body),
             Ddl::AlterTable(statement) => self.alter(statement),
             Ddl::Rename { pairs, if_exists } => {
                 for (from, to) in pairs {
                     self.rename(table_name(from), table_name(to), if_exists);
                 }
             }
-            Ddl::Drop { names, temporary, if_exists } => {
+            Ddl::Drop {
+                names,
+                temporary,
+                if_exists,
+            } => {
                 for name in names.into_iter().map(table_name) {
                     // Servers log the drop of a temporary table with that word, however it was typed.
                     if temporary {
-                        self.history.temporary.remove(&(self.session.thread_id, name));
+                        self.history
+                            .temporary
+                            .remove(&(self.session.thread_id, name));
                     } else {
-                        self.drop_table(&name, if if_exists { Lookup::Exact } else { Lookup::Existing });
+                        self.drop_table(
+                            &name,
+                            if if_exists {
+                                Lookup::Exact
+                            } else {
+                                Lookup::Existing
+                            },
+                        );
                     }
                 }
             }
         }
     }
 
-    fn create_database(&mut self, name: String, if_not_exists: bool, charset: Option<CharsetChoice>) {
+    fn create_database(
+        &mut self,
+        name: String,
+        if_not_exists: bool,
+        charset: Option<CharsetChoice>,
+    ) {
         let known = self.history.database(&name, Lookup::Exact);
         let is_new = known.map_or(self.history.is_seeded, |it| it.is_dropped);
         if !if_not_exists || self.session.has_xid || is_new {
             let charset = self.database_charset(charset.unwrap_or(CharsetChoice::Inherited));
-            self.history.set_database(Database { name, charset, is_listed: true, is_dropped: false, defined_at: Some(self.at) });
+            self.history.set_database(Database {
+                name,
+                charset,
+                is_listed: true,
+                is_dropped: false,
+                defined_at: Some(self.at),
+            });
         }
     }
 
@@ -98,7 +152,13 @@ impl Step<'_> {
         for table in self.history.tables_in(&name) {
             self.set(&table, State::Absent);
         }
-        self.history.set_database(Database { name, charset: None, is_listed: false, is_dropped: true, defined_at: Some(self.at) });
+        self.history.set_database(Database {
+            name,
+            charset: None,
+            is_listed: false,
+            is_dropped: true,
+            defined_at: Some(self.at),
+        });
     }
 
     fn create(&mut self, name: TableName, if_not_exists: bool, body: Understood<Body>) {
@@ -116,7 +176,10 @@ impl Step<'_> {
             Ok(Body::Like(model)) => self.copy(&table_name(model), &name),
             Ok(Body::Clauses(clauses)) => {
                 let charset = self.history.database_charset(&name.database);
-                let empty = Table { charset, ..Table::new(name.clone()) };
+                let empty = Table {
+                    charset,
+                    ..Table::new(name.clone())
+                };
                 match define::altered(&empty, &clauses, charset, self.session) {
                     Ok(table) => State::Defined(table.into()),
                     Err(cause) => self.not_understood(&cause, Lineage::default()),
@@ -130,18 +193,39 @@ impl Step<'_> {
 
     /// Servers log CREATE TABLE IF NOT EXISTS even when the table exists, in some other shape.
     fn doubt(&mut self, name: &TableName) {
-        let reason = format!("the CREATE TABLE IF NOT EXISTS at {} may have found it there already", self.place);
-        let state = State::Unknown { reason: reason.into(), lineage: Lineage::default() };
-        self.history.push(name, Version { from: self.after(), state, origin: Origin::Doubt });
+        let reason = format!(
+            "the CREATE TABLE IF NOT EXISTS at {} may have found it there already",
+            self.place
+        );
+        let state = State::Unknown {
+            reason: reason.into(),
+            lineage: Lineage::default(),
+        };
+        self.history.push(
+            name,
+            Version {
+                from: self.after(),
+                state,
+                origin: Origin::Doubt,
+            },
+        );
     }
 
     fn copy(&self, model: &TableName, name: &TableName) -> State {
         let (_, latest) = self.history.latest(model, Lookup::Existing);
         let state = latest.map_or(State::Absent, |version| version.state);
         // A character set that is not known is that of the model's database.
-        let is_portable = |table: &&Arc<Table>| table.charset.is_some() || model.database == name.database;
-        match state.table().filter(is_portable).filter(|_| !self.is_temporary(model)) {
-            Some(table) => State::Defined(Arc::new(Table { name: name.clone(), ..Table::clone(table) })),
+        let is_portable =
+            |table: &&Arc<Table>| table.charset.is_some() || model.database == name.database;
+        match state
+            .table()
+            .filter(is_portable)
+            .filter(|_| !self.is_temporary(model))
+        {
+            Some(table) => State::Defined(Arc::new(Table {
+                name: name.clone(),
+                ..Table::clone(table)
+            })),
             None => self.unknown("copied it from a table that was not known", state.lineage()),
         }
     }
@@ -158,16 +242,29 @@ impl Step<'_> {
             let clauses = statement.clauses.as_ref().map_err(Clone::clone)?;
             let charset = self.history.database_charset(&name.database);
             let new = define::altered(table, clauses, charset, self.session)?;
-            Ok(if new == **table { table.clone() } else { new.into() })
+            Ok(if new == **table {
+                table.clone()
+            } else {
+                new.into()
+            })
         };
         let lineage = || {
             let mut lineage = old.lineage();
-            statement.clauses.iter().for_each(|clauses| lineage.follow(clauses));
+            statement
+                .clauses
+                .iter()
+                .for_each(|clauses| lineage.follow(clauses));
             lineage
         };
         let state = match &old {
-            State::Defined(table) => altered(table).map_or_else(|cause| self.not_understood(&cause, lineage()), State::Defined),
-            State::Unknown { reason, .. } => State::Unknown { reason: reason.clone(), lineage: lineage() },
+            State::Defined(table) => altered(table).map_or_else(
+                |cause| self.not_understood(&cause, lineage()),
+                State::Defined,
+            ),
+            State::Unknown { reason, .. } => State::Unknown {
+                reason: reason.clone(),
+                lineage: lineage(),
+            },
             State::Absent => self.unknown("altered it before its definition was known", lineage()),
         };
         match renamed_to {
@@ -181,7 +278,14 @@ impl Step<'_> {
         }
         if let Ok(clauses) = statement.clauses {
             if let Some(partition) = clauses.split_off {
-                self.create(table_name(partition), false, Ok(Body::Like(ObjectName { database: written.database, name: written.table })));
+                self.create(
+                    table_name(partition),
+                    false,
+                    Ok(Body::Like(ObjectName {
+                        database: written.database,
+                        name: written.table,
+                    })),
+                );
             }
             if let Some(partition) = clauses.absorbed {
                 self.drop_table(&table_name(partition), Lookup::Existing);
@@ -195,9 +299,18 @@ impl Step<'_> {
         }
         let (from, latest) = self.history.latest(&from, Lookup::Existing);
         match latest.map_or(State::Absent, |version| version.state) {
-            State::Absent if if_exists && self.history.latest(&to, Lookup::Exact).1.is_some_and(|it| it.state.table().is_some()) => {}
+            State::Absent
+                if if_exists
+                    && self
+                        .history
+                        .latest(&to, Lookup::Exact)
+                        .1
+                        .is_some_and(|it| it.state.table().is_some()) => {}
             State::Absent => {
-                let state = self.unknown("renamed it before its definition was known", Lineage::default());
+                let state = self.unknown(
+                    "renamed it before its definition was known",
+                    Lineage::default(),
+                );
                 self.relocate(from, &to, state);
             }
             state => self.relocate(from, &to, state),
@@ -228,12 +341,18 @@ impl Step<'_> {
 
     /// Thread ids start again after a crash, which logs no drops; so the event's flag must agree.
     fn is_temporary(&self, name: &TableName) -> bool {
-        self.session.uses_temporary_table && self.history.temporary.contains(&(self.session.thread_id, name.clone()))
+        self.session.uses_temporary_table
+            && self
+                .history
+                .temporary
+                .contains(&(self.session.thread_id, name.clone()))
     }
 
     fn rename_temporary(&mut self, from: TableName, to: Option<TableName>) {
         if let Some(to) = to {
-            self.history.temporary.remove(&(self.session.thread_id, from));
+            self.history
+                .temporary
+                .remove(&(self.session.thread_id, from));
             self.history.temporary.insert((self.session.thread_id, to));
         }
     }
@@ -243,19 +362,43 @@ impl Step<'_> {
     }
 
     fn unknown(&self, what: &str, lineage: Lineage) -> State {
-        State::Unknown { reason: format!("the statement at {} {what}", self.place).into(), lineage }
+        State::Unknown {
+            reason: format!("the statement at {} {what}", self.place).into(),
+            lineage,
+        }
     }
 
     fn after(&self) -> LogOffset {
-        LogOffset { offset: self.at.offset + 1, ..self.at }
+        LogOffset {
+            offset: self.at.offset + 1,
+            ..self.at
+        }
     }
 
     fn set(&mut self, name: &TableName, state: State) {
         let origin = Origin::Statement(self.place.clone());
-        self.history.push(name, Version { from: self.after(), state, origin });
+        self.history.push(
+            name,
+            Version {
+                from: self.after(),
+                state,
+                origin,
+            },
+        );
     }
 
-    fn report(&mut self, name: &TableName, renamed_from: Option<TableName>, effect: Effect, state: &State) {
-        self.changes.push(TableChange { name: name.clone(), renamed_from, effect, table: state.table().cloned() });
+    fn report(
+        &mut self,
+        name: &TableName,
+        renamed_from: Option<TableName>,
+        effect: Effect,
+        state: &State,
+    ) {
+        self.changes.push(TableChange {
+            name: name.clone(),
+            renamed_from,
+            effect,
+            table: state.table().cloned(),
+        });
     }
 }

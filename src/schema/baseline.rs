@@ -12,15 +12,24 @@ use crate::sql::definition::{Index, IndexKind, PeriodEdge};
 pub fn compacted(mut records: Vec<Record>, start: LogOffset) -> Vec<Record> {
     let later = records.split_off(records.partition_point(|record| record.at < start));
     let mut history = History::default();
-    records.into_iter().for_each(|record| history.enter(&record));
-    let baseline = history.facts().into_iter().map(|fact| Record { at: start, fact });
+    records
+        .into_iter()
+        .for_each(|record| history.enter(&record));
+    let baseline = history
+        .facts()
+        .into_iter()
+        .map(|fact| Record { at: start, fact });
     baseline.chain(later).collect()
 }
 
 impl History {
     fn facts(&self) -> Vec<Fact> {
         let mut facts = Vec::from_iter(self.folds_case.map(Fact::FoldsCase));
-        let databases = self.databases.values().flatten().filter(|it| !it.is_dropped);
+        let databases = self
+            .databases
+            .values()
+            .flatten()
+            .filter(|it| !it.is_dropped);
         facts.extend(databases.map(|database| Fact::Database {
             name: database.name.clone(),
             charset: database.charset.map(|charset| charset.name().to_owned()),
@@ -32,14 +41,26 @@ impl History {
                 continue;
             };
             let is_wanted = self.wanted.contains(&line.name);
-            let mut add = |finding| facts.push(Fact::Table { name: line.name.clone(), finding, lineage: state.lineage() });
+            let mut add = |finding| {
+                facts.push(Fact::Table {
+                    name: line.name.clone(),
+                    finding,
+                    lineage: state.lineage(),
+                })
+            };
             match state {
                 State::Absent => {}
-                State::Unknown { reason, .. } if is_wanted => add(Finding::Wanted(reason.to_string())),
+                State::Unknown { reason, .. } if is_wanted => {
+                    add(Finding::Wanted(reason.to_string()))
+                }
                 State::Unknown { reason, .. } => add(Finding::Unreadable(reason.to_string())),
                 State::Defined(table) => {
                     let spellings = table.columns.iter().map(|it| it.data_type.spelling.clone());
-                    add(Finding::Definition { text: create_table(table), mariadb: false, spellings: spellings.collect() });
+                    add(Finding::Definition {
+                        text: create_table(table),
+                        mariadb: false,
+                        spellings: spellings.collect(),
+                    });
                     if is_wanted {
                         add(Finding::Wanted(String::new()));
                     }
@@ -53,9 +74,19 @@ impl History {
 
 /// Text that reads back as the same definition. Expressions are not kept, and stand as `(0)`.
 fn create_table(table: &Table) -> String {
-    let declared = table.columns.iter().filter(|column| column.presence != Presence::Period);
-    let elements: Vec<_> = declared.map(column).chain(table.indexes.iter().map(index)).collect();
-    let mut text = format!("CREATE TABLE {} ({})", name(&table.name.table), elements.join(", "));
+    let declared = table
+        .columns
+        .iter()
+        .filter(|column| column.presence != Presence::Period);
+    let elements: Vec<_> = declared
+        .map(column)
+        .chain(table.indexes.iter().map(index))
+        .collect();
+    let mut text = format!(
+        "CREATE TABLE {} ({})",
+        name(&table.name.table),
+        elements.join(", ")
+    );
     if let Some(charset) = table.charset {
         _ = write!(text, " CHARSET {}", charset.name());
     }
@@ -69,9 +100,19 @@ fn create_table(table: &Table) -> String {
 }
 
 fn column(column: &Column) -> String {
-    let data_type = DataType { spelling: column.data_type.kind.name().to_owned(), ..column.data_type.clone() };
-    let mut words = vec![name(&column.name), data_type.mysql_type().replace('\\', r"\\")];
-    words.extend(data_type.charset.map(|charset| format!("CHARSET {}", charset.name())));
+    let data_type = DataType {
+        spelling: column.data_type.kind.name().to_owned(),
+        ..column.data_type.clone()
+    };
+    let mut words = vec![
+        name(&column.name),
+        data_type.mysql_type().replace('\\', r"\\"),
+    ];
+    words.extend(
+        data_type
+            .charset
+            .map(|charset| format!("CHARSET {}", charset.name())),
+    );
     let flags = [
         (column.period == Some(PeriodEdge::Start), "AS ROW START"),
         (column.period == Some(PeriodEdge::End), "AS ROW END"),
@@ -80,9 +121,24 @@ fn column(column: &Column) -> String {
         (column.presence == Presence::Invisible, "INVISIBLE"),
         (true, if column.nullable { "NULL" } else { "NOT NULL" }),
     ];
-    words.extend(flags.iter().filter(|(holds, _)| *holds).map(|(_, word)| word.to_string()));
-    words.extend(column.default.as_ref().map(|value| format!("DEFAULT {}", default(value))));
-    words.extend(column.comment.as_ref().map(|comment| format!("COMMENT {}", string(comment))));
+    words.extend(
+        flags
+            .iter()
+            .filter(|(holds, _)| *holds)
+            .map(|(_, word)| word.to_string()),
+    );
+    words.extend(
+        column
+            .default
+            .as_ref()
+            .map(|value| format!("DEFAULT {}", default(value))),
+    );
+    words.extend(
+        column
+            .comment
+            .as_ref()
+            .map(|comment| format!("COMMENT {}", string(comment))),
+    );
     words.join(" ")
 }
 
@@ -90,18 +146,24 @@ fn default(value: &DefaultValue) -> String {
     match value {
         DefaultValue::Null => "NULL".into(),
         DefaultValue::Literal(text) => string(text),
-        DefaultValue::Bytes(bytes) => format!("x'{}'", String::from_iter(bytes.iter().map(|byte| format!("{byte:02x}")))),
+        DefaultValue::Bytes(bytes) => format!(
+            "x'{}'",
+            String::from_iter(bytes.iter().map(|byte| format!("{byte:02x}")))
+        ),
         DefaultValue::Now => "CURRENT_TIMESTAMP".into(),
         DefaultValue::Expression => "(0)".into(),
     }
 }
 
 fn index(index: &Index) -> String {
-    let parts = index.parts.iter().map(|part| match (&part.column, part.prefix) {
-        (Some(column), Some(prefix)) => format!("{}({prefix})", name(column)),
-        (Some(column), None) => name(column),
-        (None, _) => "(0)".into(),
-    });
+    let parts = index
+        .parts
+        .iter()
+        .map(|part| match (&part.column, part.prefix) {
+            (Some(column), Some(prefix)) => format!("{}({prefix})", name(column)),
+            (Some(column), None) => name(column),
+            (None, _) => "(0)".into(),
+        });
     let kind = match index.kind {
         IndexKind::Primary => "PRIMARY KEY",
         IndexKind::Unique => "UNIQUE KEY",
@@ -109,7 +171,11 @@ fn index(index: &Index) -> String {
         IndexKind::Foreign => "FOREIGN KEY",
     };
     let using = if index.using_hash { " USING HASH" } else { "" };
-    format!("{kind} {} ({}){using}", name(&index.name), Vec::from_iter(parts).join(", "))
+    format!(
+        "{kind} {} ({}){using}",
+        name(&index.name),
+        Vec::from_iter(parts).join(", ")
+    )
 }
 
 /// A name as it is written in a statement.

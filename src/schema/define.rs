@@ -8,7 +8,8 @@ use super::table::{Column, DataType, Presence, Table, TypeKind, same_name};
 use crate::binlog::session::Session;
 use crate::sql::charset::Charset;
 use crate::sql::definition::{
-    CharsetChoice, Clauses, ColumnClause, NotUnderstood, PeriodEdge, Place, Target, Touch, Understood,
+    CharsetChoice, Clauses, ColumnClause, NotUnderstood, PeriodEdge, Place, Target, Touch,
+    Understood,
 };
 
 /// A column, and what it was called before the statement.
@@ -28,7 +29,12 @@ struct Change<'a> {
 }
 
 /// To create a table, alter an empty one that has its database's character set.
-pub fn altered(old: &Table, clauses: &Clauses, database_charset: Option<Charset>, session: &Session) -> Understood<Table> {
+pub fn altered(
+    old: &Table,
+    clauses: &Clauses,
+    database_charset: Option<Charset>,
+    session: &Session,
+) -> Understood<Table> {
     let resolve = |choice| match choice {
         CharsetChoice::Named(charset) => Some(charset),
         CharsetChoice::Inherited => database_charset,
@@ -37,15 +43,24 @@ pub fn altered(old: &Table, clauses: &Clauses, database_charset: Option<Charset>
         old,
         clauses,
         session,
-        charset: clauses.charset.or(clauses.convert_to).map_or(old.charset, resolve),
+        charset: clauses
+            .charset
+            .or(clauses.convert_to)
+            .map_or(old.charset, resolve),
         conversion: clauses.convert_to.map(resolve),
     };
     let mut slots = change.surviving_columns()?;
     change.place_columns(&mut slots)?;
     let new_name = |name: &str| {
-        let renamed = slots.iter().find(|slot| slot.was.as_ref().is_some_and(|was| same_name(was, name)));
+        let renamed = slots
+            .iter()
+            .find(|slot| slot.was.as_ref().is_some_and(|was| same_name(was, name)));
         // A column that is dropped and added again stays in its keys.
-        let added = || slots.iter().find(|slot| slot.was.is_none() && same_name(&slot.column.name, name));
+        let added = || {
+            slots
+                .iter()
+                .find(|slot| slot.was.is_none() && same_name(&slot.column.name, name))
+        };
         renamed.or_else(added).map(|slot| &slot.column)
     };
     let kept_indexes = indexes::surviving(&old.indexes, clauses, new_name);
@@ -70,7 +85,11 @@ impl Change<'_> {
     /// The old columns that stay, redefined but not yet moved.
     fn surviving_columns(&self) -> Understood<Vec<Slot>> {
         let clauses = self.clauses;
-        if let Some(missing) = clauses.dropped_columns.iter().find(|it| !it.if_exists && !self.had(&it.name)) {
+        if let Some(missing) = clauses
+            .dropped_columns
+            .iter()
+            .find(|it| !it.if_exists && !self.had(&it.name))
+        {
             return Err(NotUnderstood::NoColumn(missing.name.clone()));
         }
         let mut slots = Vec::new();
@@ -79,23 +98,41 @@ impl Change<'_> {
             if old.presence == Presence::Period || clauses.dropped_columns.iter().any(is_named) {
                 continue;
             }
-            let mut column = match clauses.columns.iter().find(|it| it.replaces.as_ref().is_some_and(is_named)) {
+            let mut column = match clauses
+                .columns
+                .iter()
+                .find(|it| it.replaces.as_ref().is_some_and(is_named))
+            {
                 Some(clause) => self.defined(clause),
                 None => self.touched(self.converted(old.clone())),
             };
             column.inherit_names(old);
-            slots.push(Slot { column, was: Some(old.name.clone()) });
+            slots.push(Slot {
+                column,
+                was: Some(old.name.clone()),
+            });
         }
         Ok(slots)
     }
 
     /// Adds the new columns and moves the old ones, clause by clause.
     fn place_columns(&self, slots: &mut Vec<Slot>) -> Understood<()> {
-        let called = |slots: &[Slot], name: &str| slots.iter().position(|slot| same_name(&slot.column.name, name));
+        let called = |slots: &[Slot], name: &str| {
+            slots
+                .iter()
+                .position(|slot| same_name(&slot.column.name, name))
+        };
         for clause in &self.clauses.columns {
-            let mut slot = Slot { column: self.touched_if_new(clause), was: None };
+            let mut slot = Slot {
+                column: self.touched_if_new(clause),
+                was: None,
+            };
             if let Some(target) = &clause.replaces {
-                let old = slots.iter().position(|it| it.was.as_ref().is_some_and(|was| same_name(was, &target.name)));
+                let old = slots.iter().position(|it| {
+                    it.was
+                        .as_ref()
+                        .is_some_and(|was| same_name(was, &target.name))
+                });
                 match (old, called(slots, &clause.name)) {
                     (Some(_), _) if clause.place.is_none() => continue,
                     (Some(old), _) => slot = slots.remove(old),
@@ -104,7 +141,9 @@ impl Change<'_> {
                     (None, Some(added)) if slots[added].was.is_none() => drop(slots.remove(added)),
                     _ => return Err(NotUnderstood::NoColumn(target.name.clone())),
                 }
-            } else if clause.if_not_exists && (self.had(&clause.name) || called(slots, &clause.name).is_some()) {
+            } else if clause.if_not_exists
+                && (self.had(&clause.name) || called(slots, &clause.name).is_some())
+            {
                 continue;
             }
             if called(slots, &clause.name).is_some() {
@@ -113,12 +152,20 @@ impl Change<'_> {
             let index = match &clause.place {
                 None => slots.len(),
                 Some(Place::First) => 0,
-                Some(Place::After(name)) => 1 + called(slots, name).ok_or_else(|| NotUnderstood::NoColumn(name.clone()))?,
+                Some(Place::After(name)) => {
+                    1 + called(slots, name).ok_or_else(|| NotUnderstood::NoColumn(name.clone()))?
+                }
             };
             slots.insert(index, slot);
         }
-        let mut touched = self.clauses.touched_columns.iter().map(|(target, _)| target);
-        match touched.find(|it| !it.if_exists && !self.had(&it.name) && called(slots, &it.name).is_none()) {
+        let mut touched = self
+            .clauses
+            .touched_columns
+            .iter()
+            .map(|(target, _)| target);
+        match touched
+            .find(|it| !it.if_exists && !self.had(&it.name) && called(slots, &it.name).is_none())
+        {
             Some(missing) => Err(NotUnderstood::NoColumn(missing.name.clone())),
             None => Ok(()),
         }
@@ -131,12 +178,21 @@ impl Change<'_> {
     /// MariaDB lets a statement set the default of a column that it adds.
     fn touched_if_new(&self, clause: &ColumnClause) -> Column {
         let column = self.defined(clause);
-        if self.had(&clause.name) { column } else { self.touched(column) }
+        if self.had(&clause.name) {
+            column
+        } else {
+            self.touched(column)
+        }
     }
 
     fn touched(&self, mut column: Column) -> Column {
         let name = column.name.clone();
-        for (_, touch) in self.clauses.touched_columns.iter().filter(|(target, _)| same_name(&target.name, &name)) {
+        for (_, touch) in self
+            .clauses
+            .touched_columns
+            .iter()
+            .filter(|(target, _)| same_name(&target.name, &name))
+        {
             match touch {
                 Touch::Rename(name) => column.name.clone_from(name),
                 Touch::Default(default) => column.default.clone_from(default),
@@ -149,11 +205,14 @@ impl Change<'_> {
     fn defined(&self, clause: &ColumnClause) -> Column {
         let mut data_type = clause.data_type.clone();
         if data_type.kind.has_charset() && data_type.charset != Some(Charset::Binary) {
-            data_type.charset = self.conversion.unwrap_or(data_type.charset.or(self.charset));
+            data_type.charset = self
+                .conversion
+                .unwrap_or(data_type.charset.or(self.charset));
         }
         self.settle_size(&mut data_type);
-        let implicitly_required =
-            data_type.kind == TypeKind::Timestamp && self.session.implicit_timestamps && !clause.generated;
+        let implicitly_required = data_type.kind == TypeKind::Timestamp
+            && self.session.implicit_timestamps
+            && !clause.generated;
         Column {
             nullable: clause.nullable.unwrap_or(!implicitly_required),
             default: clause.default.clone(),
@@ -176,7 +235,10 @@ impl Change<'_> {
         let old = std::mem::replace(&mut data_type.charset, charset);
         if let Some(length_bytes) = data_type.kind.length_bytes() {
             data_type.length = None;
-            if old.zip(charset).is_some_and(|(old, new)| new.width() > old.width()) {
+            if old
+                .zip(charset)
+                .is_some_and(|(old, new)| new.width() > old.width())
+            {
                 data_type.convert_to(TypeKind::TEXTS[usize::from(length_bytes).min(3)]);
             }
         }
@@ -206,15 +268,25 @@ impl Change<'_> {
 }
 
 fn presence(invisible: bool) -> Presence {
-    if invisible { Presence::Invisible } else { Presence::Visible }
+    if invisible {
+        Presence::Invisible
+    } else {
+        Presence::Visible
+    }
 }
 
 /// Gives a system-versioned table its period, unless it declares one. Old versions of a row stay
 /// in the table, so the period's end is part of the key.
 fn add_period(table: &mut Table) {
     if table.columns.iter().all(|column| column.period.is_none()) {
-        for (name, edge) in [("row_start", PeriodEdge::Start), ("row_end", PeriodEdge::End)] {
-            let data_type = DataType { length: Some(6), ..DataType::plain(TypeKind::Timestamp) };
+        for (name, edge) in [
+            ("row_start", PeriodEdge::Start),
+            ("row_end", PeriodEdge::End),
+        ] {
+            let data_type = DataType {
+                length: Some(6),
+                ..DataType::plain(TypeKind::Timestamp)
+            };
             table.columns.push(Column {
                 nullable: false,
                 generated: true,
@@ -224,7 +296,10 @@ fn add_period(table: &mut Table) {
             });
         }
     }
-    let end = table.columns.iter().position(|column| column.period == Some(PeriodEdge::End));
+    let end = table
+        .columns
+        .iter()
+        .position(|column| column.period == Some(PeriodEdge::End));
     let key = &mut table.primary_key;
     key.extend(end.filter(|end| !key.is_empty() && !key.contains(end)));
 }

@@ -6,14 +6,26 @@ use crate::binlog::columns::{MappedColumn, MappedColumns, Storage};
 use crate::sql::charset::Charset;
 
 /// The definition with what the map adds to it, or how the two differ.
-pub fn fitted(table: &Table, map: &MappedColumns, default_charset: Option<Charset>) -> Result<Table, String> {
+pub fn fitted(
+    table: &Table,
+    map: &MappedColumns,
+    default_charset: Option<Charset>,
+) -> Result<Table, String> {
     let mut table = table.clone();
     let (defined, logged) = (table.columns.len(), map.columns.len());
-    let hashes_max = if map.mariadb { indexes::hash_columns_max(&table) } else { 0 };
+    let hashes_max = if map.mariadb {
+        indexes::hash_columns_max(&table)
+    } else {
+        0
+    };
     if !(defined..=defined + hashes_max).contains(&logged) {
-        return Err(format!("its rows have {logged} columns and its definition has {defined}"));
+        return Err(format!(
+            "its rows have {logged} columns and its definition has {defined}"
+        ));
     }
-    table.columns.extend((1..=logged - defined).map(hash_column));
+    table
+        .columns
+        .extend((1..=logged - defined).map(hash_column));
     for (index, (column, mapped)) in table.columns.iter_mut().zip(&map.columns).enumerate() {
         if !fit_column(column, mapped, default_charset) {
             return Err(format!(
@@ -31,11 +43,18 @@ fn hash_column(number: usize) -> Column {
     Column {
         generated: true,
         presence: Presence::Internal,
-        ..Column::new(format!("DB_ROW_HASH_{number}"), DataType::plain(TypeKind::BigInt))
+        ..Column::new(
+            format!("DB_ROW_HASH_{number}"),
+            DataType::plain(TypeKind::BigInt),
+        )
     }
 }
 
-fn fit_column(column: &mut Column, mapped: &MappedColumn, default_charset: Option<Charset>) -> bool {
+fn fit_column(
+    column: &mut Column,
+    mapped: &MappedColumn,
+    default_charset: Option<Charset>,
+) -> bool {
     column.nullable = mapped.nullable;
     if column.presence == Presence::Internal {
         return mapped.storage == Storage::Integer { bytes: 8 };
@@ -46,15 +65,20 @@ fn fit_column(column: &mut Column, mapped: &MappedColumn, default_charset: Optio
         // The size of TEXT(n), and of a converted TEXT, depends on the character set.
         if data_type.charset.is_none()
             && data_type.kind.length_bytes().is_some()
-            && let Storage::Blob { length_bytes } | Storage::CompressedBlob { length_bytes } = mapped.storage
+            && let Storage::Blob { length_bytes } | Storage::CompressedBlob { length_bytes } =
+                mapped.storage
         {
             data_type.kind = TypeKind::TEXTS[usize::from(length_bytes) - 1];
         }
         data_type.charset = logged.or(data_type.charset).or(default_charset);
-    } else if mapped.collation.is_some_and(|id| Charset::from_collation(id) != Some(Charset::Binary)) {
+    } else if mapped
+        .collation
+        .is_some_and(|id| Charset::from_collation(id) != Some(Charset::Binary))
+    {
         return false;
     }
-    let is_signed_alike = data_type.kind == TypeKind::Year || mapped.unsigned.is_none_or(|it| it == data_type.unsigned);
+    let is_signed_alike = data_type.kind == TypeKind::Year
+        || mapped.unsigned.is_none_or(|it| it == data_type.unsigned);
     is_signed_alike && is_stored_as(data_type, mapped.storage)
 }
 
@@ -62,9 +86,10 @@ fn is_stored_as(data_type: &DataType, storage: Storage) -> bool {
     let Some(expected) = storage_of(data_type) else {
         // Without its character set, only the length in characters is known.
         let length = u64::from(data_type.length.unwrap_or(1));
-        let holds = |bytes: u16| (1..=4).any(|width| length * width == bytes.into());
+        let holds = |bytes: u16| (1..=4).any(|width| length * width == u64::from(bytes));
         return match (data_type.kind, uncompressed(storage)) {
-            (TypeKind::Char, Storage::Char { max_bytes }) | (TypeKind::Varchar, Storage::Varchar { max_bytes }) => holds(max_bytes),
+            (TypeKind::Char, Storage::Char { max_bytes })
+            | (TypeKind::Varchar, Storage::Varchar { max_bytes }) => holds(max_bytes),
             _ => false,
         };
     };
@@ -76,14 +101,18 @@ fn is_stored_as(data_type: &DataType, storage: Storage) -> bool {
         | (Storage::Geometry { .. }, Storage::Geometry { .. })
         | (Storage::Vector { .. }, Storage::Vector { .. }) => true,
         // MariaDB keeps a vector as a string of floats.
-        (Storage::Vector { .. }, Storage::Varchar { max_bytes }) => data_type.length == Some(u32::from(max_bytes) / 4),
+        (Storage::Vector { .. }, Storage::Varchar { max_bytes }) => {
+            data_type.length == Some(u32::from(max_bytes) / 4)
+        }
         (expected, actual) => expected == actual,
     }
 }
 
 pub fn uncompressed(storage: Storage) -> Storage {
     match storage {
-        Storage::CompressedVarchar { max_bytes } => Storage::Varchar { max_bytes: max_bytes.saturating_sub(1) },
+        Storage::CompressedVarchar { max_bytes } => Storage::Varchar {
+            max_bytes: max_bytes.saturating_sub(1),
+        },
         Storage::CompressedBlob { length_bytes } => Storage::Blob { length_bytes },
         other => other,
     }
@@ -94,7 +123,11 @@ pub fn storage_of(data_type: &DataType) -> Option<Storage> {
     use TypeKind::*;
     let length = |default| u8::try_from(data_type.length.unwrap_or(default)).ok();
     let max_bytes = || {
-        let width = if data_type.kind.has_charset() { data_type.charset?.width() } else { 1 };
+        let width = if data_type.kind.has_charset() {
+            data_type.charset?.width()
+        } else {
+            1
+        };
         u16::try_from(u64::from(data_type.length.unwrap_or(1)) * width).ok()
     };
     let labels = data_type.labels.len();
@@ -110,18 +143,32 @@ pub fn storage_of(data_type: &DataType) -> Option<Storage> {
             precision: length(0).map(|digits| if digits == 0 { 10 } else { digits })?,
             scale: data_type.scale.unwrap_or(0).try_into().ok()?,
         },
-        Bit => Storage::Bit { bits: length(1)?.max(1) },
+        Bit => Storage::Bit {
+            bits: length(1)?.max(1),
+        },
         Year => Storage::Year,
         Date => Storage::Date,
         Time => Storage::Time { digits: length(0)? },
         Datetime => Storage::Datetime { digits: length(0)? },
         Timestamp => Storage::Timestamp { digits: length(0)? },
-        Char | Binary => Storage::Char { max_bytes: max_bytes()? },
-        Varchar | Varbinary => Storage::Varchar { max_bytes: max_bytes()? },
+        Char | Binary => Storage::Char {
+            max_bytes: max_bytes()?,
+        },
+        Varchar | Varbinary => Storage::Varchar {
+            max_bytes: max_bytes()?,
+        },
         Uuid | Inet6 => Storage::Char { max_bytes: 16 },
         Inet4 => Storage::Char { max_bytes: 4 },
-        Enum => Storage::Enum { bytes: if labels < 256 { 1 } else { 2 } },
-        Set => Storage::Set { bytes: if labels > 32 { 8 } else { labels.div_ceil(8) as u8 } },
+        Enum => Storage::Enum {
+            bytes: if labels < 256 { 1 } else { 2 },
+        },
+        Set => Storage::Set {
+            bytes: if labels > 32 {
+                8
+            } else {
+                labels.div_ceil(8) as u8
+            },
+        },
         Json => Storage::Json { length_bytes: 4 },
         Vector => Storage::Vector { length_bytes: 4 },
         kind => match kind.length_bytes() {

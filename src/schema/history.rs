@@ -110,17 +110,26 @@ impl Line {
 }
 
 /// Later than any event.
-pub const NOW: LogOffset = LogOffset { file: u64::MAX, offset: u64::MAX };
+pub const NOW: LogOffset = LogOffset {
+    file: u64::MAX,
+    offset: u64::MAX,
+};
 
 fn key(name: &TableName) -> TableName {
-    TableName { database: folded(&name.database), table: folded(&name.table) }
+    TableName {
+        database: folded(&name.database),
+        table: folded(&name.table),
+    }
 }
 
 impl History {
     pub(super) fn line(&self, name: &TableName, at: LogOffset, lookup: Lookup) -> Option<&Line> {
         let lines = self.tables.get(&key(name))?;
         let exact = lines.iter().find(|line| line.name == *name);
-        let exists = |line: &&Line| line.version_at(at).is_some_and(|it| !matches!(it.state, State::Absent));
+        let exists = |line: &&Line| {
+            line.version_at(at)
+                .is_some_and(|it| !matches!(it.state, State::Absent))
+        };
         let since = |line: &&Line| line.version_at(at).map(|version| version.from);
         match (self.folds_case, lookup) {
             (Some(true), _) => lines.iter().max_by_key(since),
@@ -155,14 +164,20 @@ impl History {
         let lines = self.tables.entry(key(name)).or_default();
         match lines.iter_mut().find(|line| line.name == *name) {
             Some(line) => line.versions.push(version),
-            None => lines.push(Line { name: name.clone(), versions: vec![version] }),
+            None => lines.push(Line {
+                name: name.clone(),
+                versions: vec![version],
+            }),
         }
     }
 
     pub(super) fn database(&self, name: &str, lookup: Lookup) -> Option<&Database> {
         let spellings = self.databases.get(&folded(name))?;
         let folds = self.folds_case.unwrap_or(lookup == Lookup::Existing);
-        spellings.iter().find(|it| it.name == name).or(spellings.last().filter(|_| folds))
+        spellings
+            .iter()
+            .find(|it| it.name == name)
+            .or(spellings.last().filter(|_| folds))
     }
 
     pub(super) fn database_charset(&self, name: &str) -> Option<Charset> {
@@ -177,7 +192,10 @@ impl History {
 
     /// The tables that a database has now.
     pub(super) fn tables_in(&self, database: &str) -> Vec<TableName> {
-        let first = TableName { database: folded(database), table: String::new() };
+        let first = TableName {
+            database: folded(database),
+            table: String::new(),
+        };
         let is_other_spelling = |name: &str| match self.folds_case {
             Some(folds) => !folds && name != database,
             None => name != database && self.database(name, Lookup::Exact).is_some(),
@@ -185,7 +203,10 @@ impl History {
         (self.tables.range(&first..))
             .take_while(|(key, _)| key.database == first.database)
             .flat_map(|(_, lines)| lines)
-            .filter(|line| line.version_at(NOW).is_some_and(|it| !matches!(it.state, State::Absent)))
+            .filter(|line| {
+                line.version_at(NOW)
+                    .is_some_and(|it| !matches!(it.state, State::Absent))
+            })
             .filter(|line| !is_other_spelling(&line.name.database))
             .map(|line| line.name.clone())
             .collect()
@@ -201,8 +222,16 @@ impl History {
         self.tables.retain(|_, lines| {
             lines.retain_mut(|line| {
                 let begun = line.begun_by(start);
-                let is_gone = line.version_at(start).is_some_and(|it| matches!(it.state, State::Absent));
-                line.versions.drain(..if is_gone { begun } else { begun.saturating_sub(1) });
+                let is_gone = line
+                    .version_at(start)
+                    .is_some_and(|it| matches!(it.state, State::Absent));
+                line.versions.drain(
+                    ..if is_gone {
+                        begun
+                    } else {
+                        begun.saturating_sub(1)
+                    },
+                );
                 !line.versions.is_empty()
             });
             !lines.is_empty()

@@ -8,21 +8,31 @@ const PRIMARY: &str = "PRIMARY";
 const KEY_BYTES_MAX: u64 = 1000;
 
 /// The old indexes that stay. `successor` gives what became of a column.
-pub fn surviving<'a>(old: &[Index], clauses: &Clauses, successor: impl Fn(&str) -> Option<&'a Column>) -> Vec<Index> {
+pub fn surviving<'a>(
+    old: &[Index],
+    clauses: &Clauses,
+    successor: impl Fn(&str) -> Option<&'a Column>,
+) -> Vec<Index> {
     let mut indexes = old.to_vec();
     indexes.retain_mut(|index| {
         let is_named = |name: &String| same_name(name, &index.name);
         if clauses.dropped_indexes.iter().any(is_named) {
             return false;
         }
-        if let Some((_, name)) = clauses.renamed_indexes.iter().find(|(from, _)| is_named(from)) {
+        if let Some((_, name)) = clauses
+            .renamed_indexes
+            .iter()
+            .find(|(from, _)| is_named(from))
+        {
             index.name.clone_from(name);
         }
         index.parts.retain_mut(|part| {
             let Some(name) = &mut part.column else {
                 return true;
             };
-            successor(name).map(|column| name.clone_from(&column.name)).is_some()
+            successor(name)
+                .map(|column| name.clone_from(&column.name))
+                .is_some()
         });
         !index.parts.is_empty()
     });
@@ -36,7 +46,11 @@ pub fn add(table: &mut Table, clauses: &Clauses) -> Understood<()> {
         if index.kind == IndexKind::Primary {
             index.name = PRIMARY.to_owned();
         }
-        let stem = if index.name.is_empty() { first_column(&index) } else { &index.name };
+        let stem = if index.name.is_empty() {
+            first_column(&index)
+        } else {
+            &index.name
+        };
         if !(clause.if_not_exists && is_taken(&table.indexes, stem)) {
             table.indexes.push(index);
         }
@@ -47,8 +61,14 @@ pub fn add(table: &mut Table, clauses: &Clauses) -> Understood<()> {
         if index.name.is_empty() {
             index.name = free_name(&table.indexes[..at], first_column(&index));
         }
-        for name in index.parts.iter_mut().filter_map(|part| part.column.as_mut()) {
-            let column = table.position_of(name).ok_or_else(|| NotUnderstood::NoColumn(name.clone()))?;
+        for name in index
+            .parts
+            .iter_mut()
+            .filter_map(|part| part.column.as_mut())
+        {
+            let column = table
+                .position_of(name)
+                .ok_or_else(|| NotUnderstood::NoColumn(name.clone()))?;
             name.clone_from(&table.columns[column].name);
             if index.kind == IndexKind::Primary {
                 table.columns[column].nullable = false;
@@ -61,7 +81,11 @@ pub fn add(table: &mut Table, clauses: &Clauses) -> Understood<()> {
 }
 
 fn first_column(index: &Index) -> &str {
-    index.parts.first().and_then(|part| part.column.as_deref()).unwrap_or("functional_index")
+    index
+        .parts
+        .first()
+        .and_then(|part| part.column.as_deref())
+        .unwrap_or("functional_index")
 }
 
 fn is_taken(indexes: &[Index], name: &str) -> bool {
@@ -85,7 +109,8 @@ fn drop_needless_foreign(indexes: &mut Vec<Index>) {
             other.parts.len() >= index.parts.len()
                 && index.parts.iter().zip(&other.parts).all(|(wanted, part)| {
                     let names = wanted.column.as_ref().zip(part.column.as_ref());
-                    part.prefix.is_none() && names.is_some_and(|(left, right)| same_name(left, right))
+                    part.prefix.is_none()
+                        && names.is_some_and(|(left, right)| same_name(left, right))
                 })
         };
         let mut others = indexes[..at].iter().chain(&indexes[at + 1..]);
@@ -104,12 +129,22 @@ pub fn hash_columns_max(table: &Table) -> usize {
         let sizes = index.parts.iter().filter_map(|part| {
             let data_type = &table.columns[table.position_of(part.column.as_ref()?)?].data_type;
             let width = data_type.charset.map_or(4, |charset| charset.width());
-            let is_large = data_type.kind.length_bytes().is_some() || TypeKind::GEOMETRIES.contains(&data_type.kind);
-            let whole = if is_large { u32::MAX } else { data_type.length.unwrap_or(8) };
+            let is_large = data_type.kind.length_bytes().is_some()
+                || TypeKind::GEOMETRIES.contains(&data_type.kind);
+            let whole = if is_large {
+                u32::MAX
+            } else {
+                data_type.length.unwrap_or(8)
+            };
             Some(u64::from(part.prefix.unwrap_or(whole)) * width)
         });
         sizes.sum()
     };
-    let unique = table.indexes.iter().filter(|index| index.kind == IndexKind::Unique);
-    unique.filter(|index| index.using_hash || bytes(index) > KEY_BYTES_MAX).count()
+    let unique = table
+        .indexes
+        .iter()
+        .filter(|index| index.kind == IndexKind::Unique);
+    unique
+        .filter(|index| index.using_hash || bytes(index) > KEY_BYTES_MAX)
+        .count()
 }

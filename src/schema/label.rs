@@ -13,24 +13,44 @@ use crate::sql::charset::Charset;
 impl History {
     /// A server that folds names logs them in lower case.
     pub(super) fn mapped_line(&self, name: &TableName, at: LogOffset) -> Option<&Line> {
-        let may_be_folded = folded(&name.database) == name.database && folded(&name.table) == name.table;
-        self.line(name, at, if may_be_folded { Lookup::Existing } else { Lookup::Exact })
+        let may_be_folded =
+            folded(&name.database) == name.database && folded(&name.table) == name.table;
+        self.line(
+            name,
+            at,
+            if may_be_folded {
+                Lookup::Existing
+            } else {
+                Lookup::Exact
+            },
+        )
     }
 
     /// The positions around `at` that share its version.
     pub(super) fn span(&self, name: &TableName, at: LogOffset) -> Range<LogOffset> {
         let (earlier, later) = split(self.mapped_line(name, at), at);
-        earlier.last().map_or(LogOffset::default(), |it| it.from)..later.first().map_or(NOW, |it| it.from)
+        earlier.last().map_or(LogOffset::default(), |it| it.from)
+            ..later.first().map_or(NOW, |it| it.from)
     }
 
-    pub(super) fn label(&self, at: LogOffset, name: &TableName, map: &MappedColumns, source: &Source) -> Result<Table, Unlabelled> {
+    pub(super) fn label(
+        &self,
+        at: LogOffset,
+        name: &TableName,
+        map: &MappedColumns,
+        source: &Source,
+    ) -> Result<Table, Unlabelled> {
         let line = self.mapped_line(name, at);
         let (earlier, later) = split(line, at);
-        let until_statement = later.iter().position(|it| matches!(it.origin, Origin::Statement(_)));
+        let until_statement = later
+            .iter()
+            .position(|it| matches!(it.origin, Origin::Statement(_)));
         let (answers, changed) = later.split_at(until_statement.unwrap_or(later.len()));
         let is_asking = *source == Source::Answering;
         let awaits_seed = is_asking && !self.is_seeded;
-        let awaits_table = changed.is_empty() && (awaits_seed || (is_asking && line.is_some_and(|it| self.wanted.contains(&it.name))));
+        let awaits_table = changed.is_empty()
+            && (awaits_seed
+                || (is_asking && line.is_some_and(|it| self.wanted.contains(&it.name))));
 
         let mut incomplete = None;
         let mut reason = None;
@@ -39,7 +59,11 @@ impl History {
                 State::Defined(table) => match self.fit(table, name, map) {
                     Ok(table) if table.lacks_a_charset() => incomplete = Some(table),
                     Ok(table) => return Ok(table),
-                    Err(difference) => reason = Some(format!("{difference}, so it was changed without being logged")),
+                    Err(difference) => {
+                        reason = Some(format!(
+                            "{difference}, so it was changed without being logged"
+                        ))
+                    }
                 },
                 State::Unknown { reason: cause, .. } => reason = Some(cause.to_string()),
                 State::Absent => {}
@@ -47,14 +71,21 @@ impl History {
         }
         if map.has_names() && !(awaits_table && mapped::is_ambiguous(map)) {
             let mut table = mapped::table_of(name, map);
-            earlier.last().inspect(|version| version.state.lineage().bestow(&mut table));
+            earlier
+                .last()
+                .inspect(|version| version.state.lineage().bestow(&mut table));
             return Ok(table);
         }
         match incomplete {
             Some(_) if awaits_seed => Err(Unlabelled::Pending),
             _ if awaits_table => Err(Unlabelled::Pending),
             Some(table) => Ok(table),
-            None => Err(Unlabelled::Unknown(explain(name, reason, changed.first(), source))),
+            None => Err(Unlabelled::Unknown(explain(
+                name,
+                reason,
+                changed.first(),
+                source,
+            ))),
         }
     }
 
@@ -63,8 +94,13 @@ impl History {
         table.name.clone_from(name);
         if map.has_names() {
             for (column, mapped) in table.columns.iter_mut().zip(&map.columns) {
-                if column.presence != Presence::Internal && mapped.name.as_ref() != Some(&column.name) {
-                    return Err(format!("its rows have no column `{}` in that place", column.name));
+                if column.presence != Presence::Internal
+                    && mapped.name.as_ref() != Some(&column.name)
+                {
+                    return Err(format!(
+                        "its rows have no column `{}` in that place",
+                        column.name
+                    ));
                 }
                 if let Some(labels) = mapped::labels(mapped) {
                     column.data_type.labels = labels;
@@ -80,8 +116,13 @@ impl History {
     /// What a table inherited before the source was asked, if its database has never changed.
     fn unchanged_charset(&self, table: &Table) -> Option<Charset> {
         let database = self.database(&table.name.database, Lookup::Existing)?;
-        let has_moved = table.former_names.iter().any(|it| it.database != table.name.database);
-        database.charset.filter(|_| database.defined_at.is_none() && !has_moved)
+        let has_moved = table
+            .former_names
+            .iter()
+            .any(|it| it.database != table.name.database);
+        database
+            .charset
+            .filter(|_| database.defined_at.is_none() && !has_moved)
     }
 }
 
@@ -89,15 +130,29 @@ fn split(line: Option<&Line>, at: LogOffset) -> (&[Version], &[Version]) {
     line.map_or((&[], &[]), |line| line.versions.split_at(line.begun_by(at)))
 }
 
-fn explain(name: &TableName, reason: Option<String>, next: Option<&Version>, source: &Source) -> String {
-    let reload = format!("run `binrelay reload-schema {}.{}`", name.database, name.table);
+fn explain(
+    name: &TableName,
+    reason: Option<String>,
+    next: Option<&Version>,
+    source: &Source,
+) -> String {
+    let reload = format!(
+        "run `binrelay schema reload {}.{}`",
+        name.database, name.table
+    );
     let undefined = "no earlier statement in the log defines it";
     let cause = reason.as_deref().unwrap_or(undefined);
     match (source, next.map(|version| &version.origin)) {
-        (Source::None, _) => format!("{cause}; start from the file with its CREATE TABLE, or set binlog_row_metadata=FULL on the source"),
-        (_, Some(Origin::Statement(place))) => format!("{cause}, and the source's definition cannot stand in, since the statement at {place} changed the table again"),
+        (Source::None, _) => format!(
+            "{cause}; start from the file with its CREATE TABLE, or set binlog_row_metadata=FULL on the source"
+        ),
+        (_, Some(Origin::Statement(place))) => format!(
+            "{cause}, and the source's definition cannot stand in, since the statement at {place} changed the table again"
+        ),
         (Source::Refusing(refusal), _) => format!("{cause}, and {refusal}"),
         _ if reason.is_some() => format!("{cause}; {reload}"),
-        _ => format!("{cause}, and the source does not show it; grant the relay's account the SELECT privilege on it, then {reload}"),
+        _ => format!(
+            "{cause}, and the source does not show it; grant the relay's account the SELECT privilege on it, then {reload}"
+        ),
     }
 }

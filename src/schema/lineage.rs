@@ -21,10 +21,15 @@ pub struct Lineage {
 
 impl Lineage {
     pub fn of(table: &Table) -> Self {
-        let renamed = table.columns.iter().filter(|column| !column.former_names.is_empty());
+        let renamed = table
+            .columns
+            .iter()
+            .filter(|column| !column.former_names.is_empty());
         Self {
             tables: table.former_names.clone(),
-            columns: renamed.map(|it| (it.name.clone(), it.former_names.clone())).collect(),
+            columns: renamed
+                .map(|it| (it.name.clone(), it.former_names.clone()))
+                .collect(),
         }
     }
 
@@ -43,19 +48,34 @@ impl Lineage {
 
     /// Follows the renames in a statement on a table whose columns are not known.
     pub fn follow(&mut self, clauses: &Clauses) {
-        let changed = clauses.columns.iter().filter_map(|it| Some((&it.replaces.as_ref()?.name, &it.name)));
-        let renamed = clauses.touched_columns.iter().filter_map(|(target, touch)| match touch {
-            Touch::Rename(name) => Some((&target.name, name)),
-            _ => None,
-        });
+        let changed = clauses
+            .columns
+            .iter()
+            .filter_map(|it| Some((&it.replaces.as_ref()?.name, &it.name)));
+        let renamed = clauses
+            .touched_columns
+            .iter()
+            .filter_map(|(target, touch)| match touch {
+                Touch::Rename(name) => Some((&target.name, name)),
+                _ => None,
+            });
         let mut followed = Vec::new();
-        for (from, to) in changed.chain(renamed).filter(|(from, to)| !same_name(from, to)) {
-            let known = self.columns.iter().position(|(name, _)| same_name(name, from));
-            let mut former_names = known.map(|at| self.columns.remove(at).1).unwrap_or_default();
+        for (from, to) in changed
+            .chain(renamed)
+            .filter(|(from, to)| !same_name(from, to))
+        {
+            let known = self
+                .columns
+                .iter()
+                .position(|(name, _)| same_name(name, from));
+            let mut former_names = known
+                .map(|at| self.columns.remove(at).1)
+                .unwrap_or_default();
             remember(&mut former_names, from.clone());
             followed.push((to.clone(), former_names));
         }
-        self.columns.retain(|(name, _)| !followed.iter().any(|(to, _)| same_name(name, to)));
+        self.columns
+            .retain(|(name, _)| !followed.iter().any(|(to, _)| same_name(name, to)));
         self.columns.extend(followed);
     }
 }

@@ -9,8 +9,13 @@ use crate::sql::charset::Charset;
 /// Columns that the map does not name are called `@1`, `@2`.
 pub fn table_of(name: &TableName, map: &MappedColumns) -> Table {
     let columns = map.columns.iter().enumerate().map(|(index, mapped)| {
-        let name = mapped.name.clone().unwrap_or_else(|| format!("@{}", index + 1));
-        let is_hash = map.mariadb && name.starts_with("DB_ROW_HASH_") && mapped.storage == Storage::Integer { bytes: 8 };
+        let name = mapped
+            .name
+            .clone()
+            .unwrap_or_else(|| format!("@{}", index + 1));
+        let is_hash = map.mariadb
+            && name.starts_with("DB_ROW_HASH_")
+            && mapped.storage == Storage::Integer { bytes: 8 };
         Column {
             nullable: mapped.nullable,
             presence: match mapped.visible {
@@ -21,7 +26,11 @@ pub fn table_of(name: &TableName, map: &MappedColumns) -> Table {
             ..Column::new(name, data_type(mapped))
         }
     });
-    Table { columns: columns.collect(), primary_key: map.primary_key.clone(), ..Table::new(name.clone()) }
+    Table {
+        columns: columns.collect(),
+        primary_key: map.primary_key.clone(),
+        ..Table::new(name.clone())
+    }
 }
 
 /// Whether full metadata leaves open how a column is to be read. MariaDB logs UUID and INET as
@@ -29,7 +38,10 @@ pub fn table_of(name: &TableName, map: &MappedColumns) -> Table {
 pub fn is_ambiguous(map: &MappedColumns) -> bool {
     let is_open = |column: &MappedColumn| match column.storage {
         Storage::Char { max_bytes: 4 | 16 } => charset(column) == Some(Charset::Binary),
-        storage => matches!(storage, Storage::OldTime | Storage::OldDatetime | Storage::OldTimestamp),
+        storage => matches!(
+            storage,
+            Storage::OldTime | Storage::OldDatetime | Storage::OldTimestamp
+        ),
     };
     map.mariadb && map.columns.iter().any(is_open)
 }
@@ -53,7 +65,10 @@ fn data_type(column: &MappedColumn) -> DataType {
         Storage::Integer { .. } => (BigInt, None),
         Storage::Float => (Float, None),
         Storage::Double => (Double, None),
-        Storage::Decimal { precision, scale: digits } => {
+        Storage::Decimal {
+            precision,
+            scale: digits,
+        } => {
             scale = Some(digits.into());
             (Decimal, Some(precision.into()))
         }
@@ -66,10 +81,19 @@ fn data_type(column: &MappedColumn) -> DataType {
         Storage::Time { digits } => (Time, fraction(digits)),
         Storage::Datetime { digits } => (Datetime, fraction(digits)),
         Storage::Timestamp { digits } => (Timestamp, fraction(digits)),
-        Storage::Char { max_bytes } => (if is_binary { Binary } else { Char }, characters(max_bytes)),
-        Storage::Varchar { max_bytes } | Storage::CompressedVarchar { max_bytes } => (if is_binary { Varbinary } else { Varchar }, characters(max_bytes)),
+        Storage::Char { max_bytes } => {
+            (if is_binary { Binary } else { Char }, characters(max_bytes))
+        }
+        Storage::Varchar { max_bytes } | Storage::CompressedVarchar { max_bytes } => (
+            if is_binary { Varbinary } else { Varchar },
+            characters(max_bytes),
+        ),
         Storage::Blob { length_bytes } | Storage::CompressedBlob { length_bytes } => {
-            let kinds = if is_binary || charset.is_none() { TypeKind::BLOBS } else { TypeKind::TEXTS };
+            let kinds = if is_binary || charset.is_none() {
+                TypeKind::BLOBS
+            } else {
+                TypeKind::TEXTS
+            };
             (kinds[usize::from(length_bytes) - 1], None)
         }
         Storage::Json { .. } => (Json, None),
@@ -94,15 +118,29 @@ fn data_type(column: &MappedColumn) -> DataType {
 /// An ENUM's or SET's members, if they are logged and can be decoded.
 pub fn labels(column: &MappedColumn) -> Option<Vec<String>> {
     let charset = charset(column)?;
-    column.labels.as_ref()?.iter().map(|label| decode(charset, label)).collect()
+    column
+        .labels
+        .as_ref()?
+        .iter()
+        .map(|label| decode(charset, label))
+        .collect()
 }
 
 fn decode(charset: Charset, bytes: &[u8]) -> Option<String> {
-    let utf16 = |unit: fn([u8; 2]) -> u16| char::decode_utf16(bytes.as_chunks().0.iter().copied().map(unit)).map(Result::ok).collect();
+    let utf16 = |unit: fn([u8; 2]) -> u16| {
+        char::decode_utf16(bytes.as_chunks().0.iter().copied().map(unit))
+            .map(Result::ok)
+            .collect()
+    };
     match charset {
         Charset::Ucs2 | Charset::Utf16 => utf16(u16::from_be_bytes),
         Charset::Utf16le => utf16(u16::from_le_bytes),
-        Charset::Utf32 => bytes.as_chunks().0.iter().map(|unit| char::from_u32(u32::from_be_bytes(*unit))).collect(),
+        Charset::Utf32 => bytes
+            .as_chunks()
+            .0
+            .iter()
+            .map(|unit| char::from_u32(u32::from_be_bytes(*unit)))
+            .collect(),
         _ => charset.decode_name(bytes).map(String::from),
     }
 }

@@ -108,7 +108,13 @@ impl Schemas {
     /// Takes in a statement that lies in the binlog file called `file`. Cheap for statements that
     /// change no definition. Does nothing for a position that the history has already passed, or
     /// to a history that follows a source.
-    pub fn apply(&self, at: LogOffset, file: &str, query: &Query<'_>, format: &Format) -> Result<(), Malformed> {
+    pub fn apply(
+        &self,
+        at: LogOffset,
+        file: &str,
+        query: &Query<'_>,
+        format: &Format,
+    ) -> Result<(), Malformed> {
         let is_new = |inner: &Inner| inner.source == Source::None && inner.applied < Some(at);
         if let Some(record) = Record::of_statement(at, file, query, format)?
             && is_new(&self.read())
@@ -123,7 +129,12 @@ impl Schemas {
 
     /// Labels the columns of the table map at `at`. Takes a lock and allocates: keep the result
     /// under the map's bytes, and ask [`Schemas::still_holds`] at each later map.
-    pub fn label(&self, at: LogOffset, name: &TableName, map: &MappedColumns) -> Result<Labelled, Unlabelled> {
+    pub fn label(
+        &self,
+        at: LogOffset,
+        name: &TableName,
+        map: &MappedColumns,
+    ) -> Result<Labelled, Unlabelled> {
         let inner = self.read();
         Ok(Labelled {
             table: inner.history.label(at, name, map, &inner.source)?.into(),
@@ -151,7 +162,12 @@ impl Schemas {
     /// What the statement at `at` did, in the order of its clauses: one change for each pair of a
     /// RENAME and each table of a DROP.
     pub fn changes_at(&self, at: LogOffset) -> Vec<TableChange> {
-        self.read().history.changes.get(&at).cloned().unwrap_or_default()
+        self.read()
+            .history
+            .changes
+            .get(&at)
+            .cloned()
+            .unwrap_or_default()
     }
 
     /// The definition just before the event at `at`, unchecked.
@@ -201,7 +217,13 @@ impl Schemas {
 
     /// The first of the tables that the source should be asked about.
     pub fn wanted(&self, limit: usize) -> Vec<TableName> {
-        self.read().history.wanted.iter().take(limit).cloned().collect()
+        self.read()
+            .history
+            .wanted
+            .iter()
+            .take(limit)
+            .cloned()
+            .collect()
     }
 
     /// Frees what no event from `start` on needs.
@@ -212,16 +234,27 @@ impl Schemas {
 
 impl Record {
     /// The record of a logged statement, if it defines a database or a table.
-    pub fn of_statement(at: LogOffset, file: &str, query: &Query<'_>, format: &Format) -> Result<Option<Self>, Malformed> {
+    pub fn of_statement(
+        at: LogOffset,
+        file: &str,
+        query: &Query<'_>,
+        format: &Format,
+    ) -> Result<Option<Self>, Malformed> {
         if query.control().is_some() {
             return Ok(None);
         }
         let (text, session) = (query.text()?, Session::of(query, format));
         let database = String::from_utf8_lossy(query.database);
-        if session.is_tentative || definition::parse(&text, &database, session.dialect()).is_empty() {
+        if session.is_tentative || definition::parse(&text, &database, session.dialect()).is_empty()
+        {
             return Ok(None);
         }
-        let fact = Fact::Statement { file: file.to_owned(), database: database.into_owned(), text: Text::new(text.into_owned()), session };
+        let fact = Fact::Statement {
+            file: file.to_owned(),
+            database: database.into_owned(),
+            text: Text::new(text.into_owned()),
+            session,
+        };
         Ok(Some(Self { at, fact }))
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::history::{Database, History, Lookup, Origin, State, Version};
+use super::history::{Database, History, Lookup, NOW, Origin, State, Version};
 use super::lineage::Lineage;
 use super::table::{Column, Table, TypeKind};
 use super::{define, fit};
@@ -26,7 +26,12 @@ pub struct Record {
 #[serde(rename_all = "snake_case")]
 pub enum Fact {
     /// From the log.
-    Statement { file: String, database: String, text: Text, session: Session },
+    Statement {
+        file: String,
+        database: String,
+        text: Text,
+        session: Session,
+    },
     FoldsCase(bool),
     Database {
         name: String,
@@ -87,13 +92,25 @@ impl Text {
 impl History {
     pub(super) fn enter(&mut self, record: &Record) {
         match &record.fact {
-            Fact::Statement { file, database, text, session } => {
+            Fact::Statement {
+                file,
+                database,
+                text,
+                session,
+            } => {
                 let statements = definition::parse(text.bytes(), database, session.dialect());
                 self.apply(record.at, file, statements, session);
             }
             Fact::FoldsCase(folds) => self.folds_case = Some(*folds),
-            Fact::Database { name, charset, is_listed, defined_at } => {
-                let known = self.database(name, Lookup::Exact).and_then(|it| it.defined_at);
+            Fact::Database {
+                name,
+                charset,
+                is_listed,
+                defined_at,
+            } => {
+                let known = self
+                    .database(name, Lookup::Exact)
+                    .and_then(|it| it.defined_at);
                 self.set_database(Database {
                     name: name.clone(),
                     charset: charset.as_deref().and_then(Charset::from_name),
@@ -102,30 +119,61 @@ impl History {
                     defined_at: defined_at.or(known),
                 });
             }
-            Fact::Table { name, finding, lineage } => self.enter_table(record.at, name, finding, lineage),
+            Fact::Table {
+                name,
+                finding,
+                lineage,
+            } => self.enter_table(record.at, name, finding, lineage),
             Fact::Seeded => self.is_seeded = true,
         }
     }
 
     /// Whether a statement at `since` or later has made the source's answer doubtful.
     pub(super) fn has_overtaken(&self, fact: &Fact, since: LogOffset) -> bool {
+        let changed = |name| {
+            self.database(name, Lookup::Exact)
+                .filter(|it| it.defined_at >= Some(since))
+        };
         match fact {
-            Fact::Database { name, .. } => self.database(name, Lookup::Exact).is_some_and(|it| it.defined_at >= Some(since)),
-            Fact::Table { name, .. } => self.line(name, super::history::NOW, Lookup::Exact).is_some_and(|line| {
-                let newer = &line.versions[line.begun_by(since)..];
-                newer.iter().any(|version| !matches!(version.origin, Origin::Source))
-            }),
+            Fact::Database { name, .. } => changed(name).is_some(),
+            Fact::Table { name, .. } => match self.line(name, NOW, Lookup::Exact) {
+                Some(line) => {
+                    let newer = &line.versions[line.begun_by(since)..];
+                    newer
+                        .iter()
+                        .any(|version| !matches!(version.origin, Origin::Source))
+                }
+                // DROP DATABASE leaves no mark on a table that was not yet known.
+                None => changed(&name.database).is_some_and(|it| it.is_dropped || it.is_listed),
+            },
             _ => false,
         }
     }
 
-    fn enter_table(&mut self, from: LogOffset, name: &TableName, finding: &Finding, lineage: &Lineage) {
+    fn enter_table(
+        &mut self,
+        from: LogOffset,
+        name: &TableName,
+        finding: &Finding,
+        lineage: &Lineage,
+    ) {
         let (name, latest) = self.latest(name, Lookup::Exact);
         let known = latest.map_or(State::Absent, |version| version.state);
-        let lineage = if lineage.is_empty() { known.lineage() } else { lineage.clone() };
-        let unknown = |reason: &str| State::Unknown { reason: reason.into(), lineage: lineage.clone() };
+        let lineage = if lineage.is_empty() {
+            known.lineage()
+        } else {
+            lineage.clone()
+        };
+        let unknown = |reason: &str| State::Unknown {
+            reason: reason.into(),
+            lineage: lineage.clone(),
+        };
         let state = match finding {
-            Finding::Definition { text, mariadb, spellings } => match read(&name, text, *mariadb) {
+            Finding::Definition {
+                text,
+                mariadb,
+                spellings,
+            } => match read(&name, text, *mariadb) {
                 Ok(mut table) => {
                     lineage.bestow(&mut table);
                     for (column, spelling) in table.columns.iter_mut().zip(spellings) {
@@ -135,30 +183,62 @@ impl History {
                     let same = known.table().filter(|known| has_same_rows(known, &table));
                     State::Defined(same.cloned().unwrap_or_else(|| Arc::new(table)))
                 }
-                Err(cause) => unknown(&format!("the source's CREATE TABLE could not be followed, since {cause}")),
+                Err(cause) => unknown(&format!(
+                    "the source's CREATE TABLE could not be followed, since {cause}"
+                )),
             },
             Finding::Absent => State::Absent,
             Finding::Wanted(_) if !matches!(known, State::Absent) => {
                 self.wanted.insert(name);
                 return;
             }
-            Finding::Wanted(reason) => return self.push(&name, Version { from, state: unknown(reason), origin: Origin::Doubt }),
+            Finding::Wanted(reason) => {
+                return self.push(
+                    &name,
+                    Version {
+                        from,
+                        state: unknown(reason),
+                        origin: Origin::Doubt,
+                    },
+                );
+            }
             Finding::Unreadable(reason) => unknown(reason),
         };
         // A failure to read the source's definition takes nothing away.
-        let state = if matches!(state, State::Unknown { .. }) && known.table().is_some() { known } else { state };
-        self.push(&name, Version { from, state, origin: Origin::Source });
+        let state = if matches!(state, State::Unknown { .. }) && known.table().is_some() {
+            known
+        } else {
+            state
+        };
+        self.push(
+            &name,
+            Version {
+                from,
+                state,
+                origin: Origin::Source,
+            },
+        );
     }
 }
 
 fn read(name: &TableName, text: &str, mariadb: bool) -> Result<Table, String> {
-    let session = Session { mariadb, ..Session::default() };
-    let clauses = match definition::parse(text.as_bytes(), &name.database, session.dialect()).pop() {
-        Some(Ddl::CreateTable { body: Ok(Body::Clauses(clauses)), .. }) => clauses,
-        Some(Ddl::CreateTable { body: Err(cause), .. }) => return Err(cause.to_string()),
+    let session = Session {
+        mariadb,
+        ..Session::default()
+    };
+    let clauses = match definition::parse(text.as_bytes(), &name.database, session.dialect()).pop()
+    {
+        Some(Ddl::CreateTable {
+            body: Ok(Body::Clauses(clauses)),
+            ..
+        }) => clauses,
+        Some(Ddl::CreateTable {
+            body: Err(cause), ..
+        }) => return Err(cause.to_string()),
         _ => return Err("it defines no columns".into()),
     };
-    define::altered(&Table::new(name.clone()), &clauses, None, &session).map_err(|it| it.to_string())
+    define::altered(&Table::new(name.clone()), &clauses, None, &session)
+        .map_err(|it| it.to_string())
 }
 
 /// Whether rows are read alike under the log's definition and the source's.
@@ -167,13 +247,19 @@ fn has_same_rows(logged: &Table, shown: &Table) -> bool {
     let printed = |label: &String| label.replace(|character| character > '\u{ffff}', "?");
     let is_alike = |(logged, shown): (&Column, &Column)| {
         let (left, right) = (&logged.data_type, &shown.data_type);
-        let text = |charset: Option<Charset>, kind: TypeKind| charset.or((!kind.has_charset()).then_some(Charset::Binary));
+        let text = |charset: Option<Charset>, kind: TypeKind| {
+            charset.or((!kind.has_charset()).then_some(Charset::Binary))
+        };
         logged.name == shown.name
             && fit::storage_of(left) == fit::storage_of(right)
             && (left.kind == right.kind || left.charset == Some(Charset::Binary))
             && left.unsigned == right.unsigned
             && text(left.charset, left.kind) == text(right.charset, right.kind)
-            && left.labels.iter().map(printed).eq(right.labels.iter().map(printed))
+            && left
+                .labels
+                .iter()
+                .map(printed)
+                .eq(right.labels.iter().map(printed))
     };
     logged.columns.len() == shown.columns.len()
         && logged.columns.iter().zip(&shown.columns).all(is_alike)

@@ -2,8 +2,8 @@
 
 use crate::binlog::table::TableName;
 use crate::sql::charset::Charset;
-use crate::sql::definition::{Index, PeriodEdge};
 pub use crate::sql::definition::data_type::{DataType, DefaultValue, TypeKind};
+use crate::sql::definition::{Index, PeriodEdge};
 
 /// Definitions are shared and never changed, so `Arc::ptr_eq` tells that one is still the same.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -85,12 +85,15 @@ impl Table {
 
     /// Column names ignore case.
     pub fn position_of(&self, column: &str) -> Option<usize> {
-        self.columns.iter().position(|it| same_name(&it.name, column))
+        self.columns
+            .iter()
+            .position(|it| same_name(&it.name, column))
     }
 
     /// Whether a column holds text in a character set that is not known.
     pub(super) fn lacks_a_charset(&self) -> bool {
-        (self.columns.iter()).any(|it| it.data_type.kind.has_charset() && it.data_type.charset.is_none())
+        (self.columns.iter())
+            .any(|it| it.data_type.kind.has_charset() && it.data_type.charset.is_none())
     }
 }
 
@@ -103,5 +106,7 @@ pub(super) fn same_name(left: &str, right: &str) -> bool {
 
 /// Lower case as the server makes it: one character at a time, whatever its neighbours.
 pub(super) fn folded(name: &str) -> String {
-    name.chars().filter_map(|it| it.to_lowercase().next()).collect()
+    name.chars()
+        .filter_map(|it| it.to_lowercase().next())
+        .collect()
 }

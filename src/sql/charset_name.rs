@@ -23,7 +23,9 @@ const SETS: [(Charset, &str, u8); 41] = {
 
 impl Charset {
     pub fn from_name(name: &str) -> Option<Self> {
-        let found = SETS.iter().find(|(_, known, _)| known.eq_ignore_ascii_case(name));
+        let found = SETS
+            .iter()
+            .find(|(_, known, _)| known.eq_ignore_ascii_case(name));
         let alias = || name.eq_ignore_ascii_case("utf8").then_some(Self::Utf8mb3);
         found.map(|(charset, ..)| *charset).or_else(alias)
     }
@@ -38,6 +40,8 @@ impl Charset {
     }
 
     fn row(self) -> &'static (Self, &'static str, u8) {
-        SETS.iter().find(|row| row.0 == self).expect("every set has a row")
+        SETS.iter()
+            .find(|row| row.0 == self)
+            .expect("every set has a row")
     }
 }

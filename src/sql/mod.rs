@@ -5,10 +5,12 @@
 //! where it would have to guess.
 
 pub mod charset;
+mod charset_name;
 mod classify;
 mod code_pages;
 mod cursor;
 mod ddl;
+pub mod definition;
 mod dml;
 pub mod lexer;
 mod list;

@@ -92,13 +92,20 @@ impl Parser<'_> {
     fn target(&mut self) -> Option<Target> {
         self.cursor.eat("COLUMN");
         let if_exists = self.cursor.eat_existence_test();
-        Some(Target { name: self.column_name()?, if_exists })
+        Some(Target {
+            name: self.column_name()?,
+            if_exists,
+        })
     }
 
     fn redefine(&mut self) -> Option<()> {
         let renames = self.cursor.advance()?.is("CHANGE");
         let target = self.target()?;
-        let name = if renames { self.column_name()? } else { target.name.clone() };
+        let name = if renames {
+            self.column_name()?
+        } else {
+            target.name.clone()
+        };
         let mut column = self.column(name, false)?;
         column.replaces = Some(target);
         self.clauses.columns.push(column);
@@ -138,7 +145,9 @@ impl Parser<'_> {
         if is_index {
             self.clauses.renamed_indexes.push((target.name, name));
         } else {
-            self.clauses.touched_columns.push((target, Touch::Rename(name)));
+            self.clauses
+                .touched_columns
+                .push((target, Touch::Rename(name)));
         }
         Some(())
     }

@@ -1,6 +1,9 @@
 //! A column's definition: its name, type and attributes.
 
-use super::{CharsetChoice, ColumnClause, Index, IndexClause, IndexKind, IndexPart, Parser, PeriodEdge, Place};
+use super::{
+    CharsetChoice, ColumnClause, Index, IndexClause, IndexKind, IndexPart, Parser, PeriodEdge,
+    Place,
+};
 use crate::sql::charset::Charset;
 
 impl Parser<'_> {
@@ -48,9 +51,20 @@ impl Parser<'_> {
             (keys.foreign, IndexKind::Foreign),
         ] {
             if declared {
-                let parts = vec![IndexPart { column: Some(column.name.clone()), prefix: None }];
-                let index = Index { name: String::new(), kind, parts, using_hash: false };
-                self.clauses.indexes.push(IndexClause { index, if_not_exists: conditional });
+                let parts = vec![IndexPart {
+                    column: Some(column.name.clone()),
+                    prefix: None,
+                }];
+                let index = Index {
+                    name: String::new(),
+                    kind,
+                    parts,
+                    using_hash: false,
+                };
+                self.clauses.indexes.push(IndexClause {
+                    index,
+                    if_not_exists: conditional,
+                });
             }
         }
         Some(column)
@@ -125,7 +139,11 @@ impl Parser<'_> {
             column.comment = Some(self.remark()?).filter(|comment| !comment.is_empty());
         } else if cursor.eat_phrase(&["AS", "ROW"]) {
             let is_start = cursor.advance()?.is("START");
-            column.period = Some(if is_start { PeriodEdge::Start } else { PeriodEdge::End });
+            column.period = Some(if is_start {
+                PeriodEdge::Start
+            } else {
+                PeriodEdge::End
+            });
             (column.generated, column.nullable) = (true, Some(false));
         } else if cursor.eat("AS") {
             column.generated = true;

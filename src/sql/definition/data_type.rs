@@ -55,8 +55,14 @@ impl TypeKind {
     pub const BLOBS: [Self; 4] = [Self::TinyBlob, Self::Blob, Self::MediumBlob, Self::LongBlob];
     /// In the order of their numbers in WKB.
     pub const GEOMETRIES: [Self; 8] = [
-        Self::Geometry, Self::Point, Self::LineString, Self::Polygon, Self::MultiPoint,
-        Self::MultiLineString, Self::MultiPolygon, Self::GeometryCollection,
+        Self::Geometry,
+        Self::Point,
+        Self::LineString,
+        Self::Polygon,
+        Self::MultiPoint,
+        Self::MultiLineString,
+        Self::MultiPolygon,
+        Self::GeometryCollection,
     ];
 
     /// As the server spells it.
@@ -84,7 +90,9 @@ impl TypeKind {
     /// The size of the length that precedes a TEXT or BLOB value.
     pub fn length_bytes(self) -> Option<u8> {
         let rank = |kinds: [Self; 4]| kinds.iter().position(|kind| *kind == self);
-        rank(Self::TEXTS).or(rank(Self::BLOBS)).map(|rank| rank as u8 + 1)
+        rank(Self::TEXTS)
+            .or(rank(Self::BLOBS))
+            .map(|rank| rank as u8 + 1)
     }
 
     pub fn has_charset(self) -> bool {

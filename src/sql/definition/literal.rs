@@ -28,7 +28,11 @@ impl Parser<'_> {
     pub(super) fn label(&mut self) -> Option<String> {
         let label = match self.binary_literal() {
             Some(bytes) => String::from_utf8(bytes).ok()?,
-            None => self.dialect.charset().decode_name(&self.string_bytes()?)?.into_owned(),
+            None => self
+                .dialect
+                .charset()
+                .decode_name(&self.string_bytes()?)?
+                .into_owned(),
         };
         Some(label.trim_end_matches(' ').to_owned())
     }
@@ -76,10 +80,12 @@ impl Parser<'_> {
         let first = ahead.advance()?;
         let (base, digits) = match (first.kind, first.text) {
             (TokenKind::Number, [b'0', base, digits @ ..]) => (base, digits),
-            (TokenKind::Word, [base]) => match ahead.advance().filter(|it| it.start == first.end())?.text {
-                [b'\'', digits @ .., b'\''] => (base, digits),
-                _ => return None,
-            },
+            (TokenKind::Word, [base]) => {
+                match ahead.advance().filter(|it| it.start == first.end())?.text {
+                    [b'\'', digits @ .., b'\''] => (base, digits),
+                    _ => return None,
+                }
+            }
             _ => return None,
         };
         let (radix, digits_per_byte) = match base.to_ascii_lowercase() {
@@ -88,7 +94,11 @@ impl Parser<'_> {
             _ => return None,
         };
         let byte = |digits| u8::from_str_radix(str::from_utf8(digits).ok()?, radix).ok();
-        let bytes = digits.rchunks(digits_per_byte).rev().map(byte).collect::<Option<_>>()?;
+        let bytes = digits
+            .rchunks(digits_per_byte)
+            .rev()
+            .map(byte)
+            .collect::<Option<_>>()?;
         self.cursor = ahead;
         Some(bytes)
     }
@@ -118,7 +128,9 @@ impl Parser<'_> {
             }
         }
         Some(match first.kind {
-            TokenKind::Number => DefaultValue::Literal(format!("{sign}{}", str::from_utf8(first.text).ok()?)),
+            TokenKind::Number => {
+                DefaultValue::Literal(format!("{sign}{}", str::from_utf8(first.text).ok()?))
+            }
             _ if first.is("NULL") => DefaultValue::Null,
             _ if first.is("TRUE") => DefaultValue::Literal("1".into()),
             _ if first.is("FALSE") => DefaultValue::Literal("0".into()),
@@ -130,9 +142,11 @@ impl Parser<'_> {
     /// Takes the `_latin1`, `N` or `DATE` before a literal, and gives the character set it names.
     fn introducer(&mut self) -> Option<Charset> {
         let word = self.cursor.peek()?;
-        let named = (word.text.strip_prefix(b"_")).and_then(|name| Charset::from_name(str::from_utf8(name).ok()?));
+        let named = (word.text.strip_prefix(b"_"))
+            .and_then(|name| Charset::from_name(str::from_utf8(name).ok()?));
         let precedes_string = self.cursor.peek_second()?.kind == TokenKind::String;
-        if named.is_some() || (precedes_string && word.is_any(&["N", "DATE", "TIME", "TIMESTAMP"])) {
+        if named.is_some() || (precedes_string && word.is_any(&["N", "DATE", "TIME", "TIMESTAMP"]))
+        {
             self.cursor.advance();
         }
         named
@@ -141,7 +155,8 @@ impl Parser<'_> {
     fn skip_case(&mut self) -> Option<()> {
         let mut depth = 1_usize;
         while depth > 0 {
-            depth = depth + usize::from(self.cursor.at("CASE")) - usize::from(self.cursor.at("END"));
+            depth =
+                depth + usize::from(self.cursor.at("CASE")) - usize::from(self.cursor.at("END"));
             self.cursor.skip_item()?;
         }
         Some(())
@@ -164,14 +179,23 @@ impl Parser<'_> {
     /// The inner `None` is for `DEFAULT` and `uca1400_ai_ci`, which suit several character sets.
     pub(super) fn collation(&mut self) -> Option<Option<Charset>> {
         self.cursor.eat("=");
-        Some(Charset::from_name(self.name_or_string()?.split('_').next()?))
+        Some(Charset::from_name(
+            self.name_or_string()?.split('_').next()?,
+        ))
     }
 
     fn name_or_string(&mut self) -> Option<String> {
-        if self.at_kind(TokenKind::String) { self.remark() } else { self.cursor.name() }
+        if self.at_kind(TokenKind::String) {
+            self.remark()
+        } else {
+            self.cursor.name()
+        }
     }
 }
 
 fn lossy(charset: Charset, bytes: &[u8]) -> String {
-    charset.decode_name(bytes).unwrap_or_else(|| String::from_utf8_lossy(bytes)).into_owned()
+    charset
+        .decode_name(bytes)
+        .unwrap_or_else(|| String::from_utf8_lossy(bytes))
+        .into_owned()
 }

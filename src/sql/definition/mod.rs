@@ -47,7 +47,7 @@ pub enum NotUnderstood {
 pub enum Body {
     Like(ObjectName),
     /// What makes the table out of an empty one.
-    Clauses(Clauses),
+    Clauses(Box<Clauses>),
 }
 
 /// ALTER TABLE, CREATE INDEX or DROP INDEX.

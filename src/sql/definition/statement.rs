@@ -20,7 +20,12 @@ pub fn parse(text: &[u8], default_database: &str, dialect: Dialect) -> Vec<Ddl> 
 impl<'a> Parser<'a> {
     fn new(text: &'a [u8], default_database: &'a str, dialect: Dialect) -> Self {
         let cursor = Cursor::new(text, default_database, dialect);
-        Self { cursor, dialect, clauses: Clauses::default(), respell: false }
+        Self {
+            cursor,
+            dialect,
+            clauses: Clauses::default(),
+            respell: false,
+        }
     }
 
     fn statement(&mut self, classified: impl Fn() -> Statement) -> Option<Vec<Ddl>> {
@@ -49,11 +54,19 @@ impl<'a> Parser<'a> {
                 name: self.cursor.object_name()?,
                 temporary,
                 if_not_exists: conditional,
-                body: if noun == b"TABLE" { self.table_body() } else { self.sequence_body() },
+                body: if noun == b"TABLE" {
+                    self.table_body()
+                } else {
+                    self.sequence_body()
+                },
             },
             ("ALTER", b"TABLE") => self.alter_table(classified)?,
             ("CREATE", b"INDEX") => {
-                let kind = if has("UNIQUE") { IndexKind::Unique } else { IndexKind::Plain };
+                let kind = if has("UNIQUE") {
+                    IndexKind::Unique
+                } else {
+                    IndexKind::Plain
+                };
                 self.index_statement(Some(kind), conditional, has("REPLACE"))?
             }
             ("DROP", b"INDEX") => self.index_statement(None, conditional, true)?,
@@ -62,12 +75,21 @@ impl<'a> Parser<'a> {
                 temporary,
                 if_exists: conditional,
             },
-            ("RENAME", b"TABLE" | b"TABLES") => Ddl::Rename { pairs: self.list(Self::rename_pair)?, if_exists: conditional },
+            ("RENAME", b"TABLE" | b"TABLES") => Ddl::Rename {
+                pairs: self.list(Self::rename_pair)?,
+                if_exists: conditional,
+            },
             _ => return None,
         }])
     }
 
-    fn database(&mut self, verb: &str, name: String, if_not_exists: bool, replaces: bool) -> Option<Vec<Ddl>> {
+    fn database(
+        &mut self,
+        verb: &str,
+        name: String,
+        if_not_exists: bool,
+        replaces: bool,
+    ) -> Option<Vec<Ddl>> {
         // ALTER DATABASE may omit the name.
         let mut ahead = self.cursor.clone();
         if ahead.name().is_some_and(|first| first == name) {
@@ -77,10 +99,21 @@ impl<'a> Parser<'a> {
         let drop = Ddl::DropDatabase { name: name.clone() };
         Some(match verb {
             "DROP" => vec![drop],
-            "ALTER" => vec![Ddl::AlterDatabase { name, charset: charset? }],
+            "ALTER" => vec![Ddl::AlterDatabase {
+                name,
+                charset: charset?,
+            }],
             _ => {
-                let create = Ddl::CreateDatabase { name, if_not_exists, charset };
-                replaces.then_some(drop).into_iter().chain([create]).collect()
+                let create = Ddl::CreateDatabase {
+                    name,
+                    if_not_exists,
+                    charset,
+                };
+                replaces
+                    .then_some(drop)
+                    .into_iter()
+                    .chain([create])
+                    .collect()
             }
         })
     }
@@ -92,12 +125,15 @@ impl<'a> Parser<'a> {
         }
         let mut ahead = self.cursor.clone();
         while let Some(token) = ahead.advance() {
-            if token.is_any(&["SELECT", "TABLE"]) || (token.is("VALUES") && ahead.at_any(&["ROW", "("])) {
+            if token.is_any(&["SELECT", "TABLE"])
+                || (token.is("VALUES") && ahead.at_any(&["ROW", "("]))
+            {
                 return Err(NotUnderstood::Query);
             }
         }
         let read = self.columns_and_options();
-        self.finish(read).map(Body::Clauses)
+        self.finish(read)
+            .map(|clauses| Body::Clauses(clauses.into()))
     }
 
     fn columns_and_options(&mut self) -> Option<()> {
@@ -106,7 +142,10 @@ impl<'a> Parser<'a> {
         self.cursor.expect(")")?;
         self.all_options()?;
         if self.respell {
-            self.clauses.columns.iter_mut().for_each(|column| column.data_type.respell());
+            self.clauses
+                .columns
+                .iter_mut()
+                .for_each(|column| column.data_type.respell());
         }
         Some(())
     }
@@ -134,15 +173,27 @@ impl<'a> Parser<'a> {
         self.skip_lock_wait();
         let mut renamed_to = None;
         let read = self.alter_clauses(&mut renamed_to);
-        if read.is_none() && let Statement::Definition(definition) = classified() {
+        if read.is_none()
+            && let Statement::Definition(definition) = classified()
+        {
             renamed_to = definition.renamed_to;
         }
         let clauses = self.finish(read);
-        Some(Ddl::AlterTable(AlterTable { name, renamed_to, is_index_statement: false, clauses }))
+        Some(Ddl::AlterTable(AlterTable {
+            name,
+            renamed_to,
+            is_index_statement: false,
+            clauses,
+        }))
     }
 
     /// Drops the named index, creates it as `kind`, or both.
-    fn index_statement(&mut self, kind: Option<IndexKind>, conditional: bool, drops: bool) -> Option<Ddl> {
+    fn index_statement(
+        &mut self,
+        kind: Option<IndexKind>,
+        conditional: bool,
+        drops: bool,
+    ) -> Option<Ddl> {
         let index_name = self.cursor.name()?;
         let using_hash = self.index_type();
         self.cursor.expect("ON")?;
@@ -151,11 +202,21 @@ impl<'a> Parser<'a> {
             self.clauses.dropped_indexes.push(index_name.clone());
         }
         let read = kind.map_or(Some(()), |kind| {
-            let index = Index { name: index_name, kind, parts: Vec::new(), using_hash };
+            let index = Index {
+                name: index_name,
+                kind,
+                parts: Vec::new(),
+                using_hash,
+            };
             self.finish_index(index, conditional)
         });
         let clauses = self.finish(read);
-        Some(Ddl::AlterTable(AlterTable { name, renamed_to: None, is_index_statement: true, clauses }))
+        Some(Ddl::AlterTable(AlterTable {
+            name,
+            renamed_to: None,
+            is_index_statement: true,
+            clauses,
+        }))
     }
 
     fn rename_pair(&mut self) -> Option<(ObjectName, ObjectName)> {

@@ -20,7 +20,9 @@ impl Parser<'_> {
     fn at_index_or_constraint(&self) -> bool {
         let second_is = |words| self.cursor.peek_second().is_some_and(|it| it.is_any(words));
         self.cursor.at_any(CONSTRAINTS)
-            || self.cursor.at_any(&["CONSTRAINT", "KEY", "INDEX", "FULLTEXT", "SPATIAL"])
+            || self
+                .cursor
+                .at_any(&["CONSTRAINT", "KEY", "INDEX", "FULLTEXT", "SPATIAL"])
             || (self.cursor.at("PERIOD") && second_is(&["FOR", "IF"]))
             || (self.cursor.at("VECTOR") && second_is(&["KEY", "INDEX", "("]))
     }
@@ -42,19 +44,29 @@ impl Parser<'_> {
         };
         self.cursor.eat_any(&["KEY", "INDEX"]);
         if_not_exists |= self.cursor.eat_existence_test();
-        let own_name = if self.cursor.at_any(&["(", "USING"]) { None } else { Some(self.column_name()?) };
+        let own_name = if self.cursor.at_any(&["(", "USING"]) {
+            None
+        } else {
+            Some(self.column_name()?)
+        };
         let name = match kind {
             IndexKind::Foreign => constraint.or(own_name),
             _ => own_name.or(constraint),
         };
         let using_hash = self.index_type();
-        let index = Index { name: name.unwrap_or_default(), kind, parts: Vec::new(), using_hash };
+        let index = Index {
+            name: name.unwrap_or_default(),
+            kind,
+            parts: Vec::new(),
+            using_hash,
+        };
         self.finish_index(index, if_not_exists)
     }
 
     /// Takes `USING x` if it is there, and says whether that is HASH.
     pub(super) fn index_type(&mut self) -> bool {
-        self.cursor.eat_any(&["USING", "TYPE"]) && self.cursor.advance().is_some_and(|it| it.is("HASH"))
+        self.cursor.eat_any(&["USING", "TYPE"])
+            && self.cursor.advance().is_some_and(|it| it.is("HASH"))
     }
 
     /// Reads an index from its list of parts on.
@@ -69,12 +81,18 @@ impl Parser<'_> {
                 self.cursor.skip_item()?;
             }
         }
-        self.clauses.indexes.push(IndexClause { index, if_not_exists });
+        self.clauses.indexes.push(IndexClause {
+            index,
+            if_not_exists,
+        });
         Some(())
     }
 
     fn index_part(&mut self) -> Option<IndexPart> {
-        let mut part = IndexPart { column: None, prefix: None };
+        let mut part = IndexPart {
+            column: None,
+            prefix: None,
+        };
         if !self.cursor.at("(") {
             // `name WITHOUT OVERLAPS` names a period.
             part.column = Some(self.cursor.name()?).filter(|_| !self.cursor.at("WITHOUT"));

@@ -50,7 +50,9 @@ impl Parser<'_> {
         let bare = data_type.length.is_none();
         match name {
             "REAL" if mode & REAL_AS_FLOAT != 0 => data_type.convert_to(TypeKind::Float),
-            "FLOAT" | "FLOAT4" if data_type.scale.is_none() && data_type.length > Some(24) => data_type.kind = TypeKind::Double,
+            "FLOAT" | "FLOAT4" if data_type.scale.is_none() && data_type.length > Some(24) => {
+                data_type.kind = TypeKind::Double
+            }
             "SERIAL" => data_type.unsigned = true,
             "NUMBER" if bare => data_type.convert_to(TypeKind::Double),
             "DATE" if mode & ORACLE != 0 => data_type.convert_to(TypeKind::Datetime),
@@ -61,7 +63,9 @@ impl Parser<'_> {
                 data_type.charset = Some(Charset::Utf8mb4);
             }
             _ if name.starts_with("LONG ") => self.respell = true,
-            _ if name.starts_with('N') && data_type.kind.has_charset() => data_type.charset = Some(Charset::Utf8mb3),
+            _ if name.starts_with('N') && data_type.kind.has_charset() => {
+                data_type.charset = Some(Charset::Utf8mb3)
+            }
             _ => {}
         }
         Some(data_type)
@@ -87,17 +91,27 @@ impl Parser<'_> {
 
     fn type_name(&mut self) -> Option<(&'static str, DataType)> {
         let first = self.cursor.name()?;
-        let mut names = NAMES.iter().flat_map(|(names, kind)| names.iter().map(move |name| (*name, *kind)));
+        let mut names = NAMES
+            .iter()
+            .flat_map(|(names, kind)| names.iter().map(move |name| (*name, *kind)));
         names.find_map(|(name, kind)| {
             let mut words = name.split(' ');
-            words.next().filter(|word| word.eq_ignore_ascii_case(&first))?;
+            words
+                .next()
+                .filter(|word| word.eq_ignore_ascii_case(&first))?;
             let (mut ahead, mut spelling) = (self.cursor.clone(), first.clone());
             for word in words {
                 ahead.at(word).then_some(())?;
                 spelling = format!("{spelling} {}", ahead.name()?);
             }
             self.cursor = ahead;
-            Some((name, DataType { spelling, ..DataType::plain(kind) }))
+            Some((
+                name,
+                DataType {
+                    spelling,
+                    ..DataType::plain(kind)
+                },
+            ))
         })
     }
 
@@ -119,7 +133,10 @@ impl Parser<'_> {
     }
 
     /// One or more items with commas between them.
-    pub(super) fn list<T>(&mut self, mut item: impl FnMut(&mut Self) -> Option<T>) -> Option<Vec<T>> {
+    pub(super) fn list<T>(
+        &mut self,
+        mut item: impl FnMut(&mut Self) -> Option<T>,
+    ) -> Option<Vec<T>> {
         let mut items = vec![item(self)?];
         while self.cursor.eat(",") {
             items.push(item(self)?);
