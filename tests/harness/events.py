@@ -1,7 +1,8 @@
 """Just enough of the binlog format to split it into events, and a client that asks for them."""
 
+import itertools
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 from pathlib import Path
@@ -15,6 +16,7 @@ from harness.endpoint import Endpoint, Position
 _MAGIC_LENGTH = 4
 _HEADER_LENGTH = 19
 _IN_USE_FLAG_OFFSET = 21
+_ROWS_TYPES = (23, 24, 25, 30, 31, 32, 39, 166, 167, 168, 169, 170, 171)
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 
 
@@ -31,10 +33,12 @@ class Type(IntEnum):
     ROWS_QUERY = 29
     WRITE_ROWS = 30
     GTID = 33
+    PARTIAL_UPDATE_ROWS = 39
     TRANSACTION_PAYLOAD = 40
     HEARTBEAT_V2 = 41
     TAGGED_GTID = 42
     ANNOTATE_ROWS = 160
+    QUERY_COMPRESSED = 165
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,11 @@ class Event:
     @property
     def is_insert(self) -> bool:
         return self.type in (Type.WRITE_ROWS, Type.WRITE_ROWS_V1)
+
+    @property
+    def continues_statement(self) -> bool:
+        """Whether it holds rows, and more of the same statement are to follow."""
+        return self.type in _ROWS_TYPES and not self.raw[_HEADER_LENGTH + 6] & 1
 
     @property
     def is_stored(self) -> bool:
@@ -123,6 +132,15 @@ class Dump:
 
     def __exit__(self, *_: object) -> None:
         self._connection._force_close()
+
+
+def stored(events: Iterable[Event]) -> list[Event]:
+    return [event for event in events if event.is_stored]
+
+
+def take_stored(events: Iterable[Event], count: int) -> list[Event]:
+    """The next `count` stored events of a dump that does not end."""
+    return list(itertools.islice((event for event in events if event.is_stored), count))
 
 
 def dump(endpoint: Endpoint, start: Position | None = None) -> list[Event]:

@@ -15,10 +15,10 @@ Command = Sequence[str | Path]
 _PR_SET_PDEATHSIG = 1
 
 
-def run(command: Command, *, cwd: Path | None = None, timeout: float = 600) -> str:
+def run(command: Command, *, stdin: str = "", timeout: float = 600) -> str:
     """Runs a command to its end and returns its output. A failure raises an error that quotes it."""
     done = subprocess.run(
-        command, cwd=cwd, timeout=timeout, capture_output=True, text=True, errors="replace", check=False
+        command, input=stdin, timeout=timeout, capture_output=True, text=True, errors="replace", check=False
     )
     if done.returncode != 0:
         words = shlex.join(map(str, command))

@@ -12,6 +12,7 @@ from pymysql.constants import CLIENT, COMMAND
 from harness.endpoint import Endpoint
 from harness.events import Event, Type
 from harness.ports import HOST
+from harness.wait import until
 
 _FULL_PACKET = 0xFFFFFF
 _DUMP_COMMANDS = (COMMAND.COM_BINLOG_DUMP, COMMAND.COM_BINLOG_DUMP_GTID)
@@ -71,13 +72,13 @@ class Proxy:
         for link in list(self.links):
             link.close()
 
-    def cut_after_every_event(self) -> None:
+    def cut_after_every_event(self, unless: Callable[[Event], bool] = lambda _: False) -> None:
         """Cuts after each event the first time that it is sent, so a client that resends still advances."""
         seen: set[bytes] = set()
 
         def is_new(event: Event) -> bool:
             opening = len(self.dumps[-1].events) <= 2
-            if opening or event.is_heartbeat or event.raw in seen:
+            if opening or event.is_heartbeat or event.raw in seen or unless(event):
                 return False
             seen.add(event.raw)
             return True
@@ -95,6 +96,14 @@ class Proxy:
             return True
 
         self.cut_after = once
+
+    def wait_for_cut(self) -> None:
+        until(lambda: self.cuts, "the proxy to cut a connection")
+
+    def wait_for_heartbeat(self) -> None:
+        """Waits for one more heartbeat, which shows that the server has nothing else to send."""
+        seen = len(self.events)
+        until(lambda: any(event.is_heartbeat for event in self.events[seen:]), "a heartbeat")
 
     def hold(self) -> None:
         """Keeps new connections waiting until `admit`."""

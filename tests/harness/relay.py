@@ -1,6 +1,7 @@
 """The product, run as a user would run it."""
 
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -132,6 +133,15 @@ class Relay:
             until(accepts, f"{self} to accept a login")
         except TimeoutError as timeout:
             raise timeout from refusal
+
+    def wait_for_log(self, pattern: str, after: int = 0) -> None:
+        """Waits until `pattern` occurs in its log beyond the first `after` characters, ignoring case."""
+
+        def logged() -> bool:
+            self.check()
+            return bool(re.search(pattern, self.log_text()[after:], re.IGNORECASE))
+
+        until(logged, f"{self} to log {pattern!r}")
 
     def wait_for(self, source: Server, subscription: str | None = None) -> None:
         """Waits until its log holds all that `source` has logged."""

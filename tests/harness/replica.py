@@ -57,13 +57,13 @@ class Replica:
             if server.version in ("8.0", "8.4", "9.6"):
                 settings |= {"GET_SOURCE_PUBLIC_KEY": 1, "SOURCE_RETRY_COUNT": 1000}
 
+        self.control("STOP REPLICA")
         # 9.6 cannot apply without a worker.
         workers = 4 if parallel else int(server.version == "9.6")
-        server.set_global(
-            **{f"{'slave' if server.version in ('5.7', 'mariadb') else 'replica'}_parallel_workers": workers}
-        )
+        prefix = "slave" if server.version in ("5.7", "mariadb") else "replica"
+        server.set_global(**{f"{prefix}_parallel_workers": workers})
         assignments = ", ".join(f"{name} = {value}" for name, value in settings.items())
-        self.control(f"STOP REPLICA; CHANGE REPLICATION SOURCE TO {assignments}; START REPLICA")
+        self.control(f"CHANGE REPLICATION SOURCE TO {assignments}; START REPLICA")
 
     def control(self, statements: str) -> None:
         """Runs replication statements written as for 8.4."""

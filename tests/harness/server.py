@@ -33,6 +33,7 @@ class Server:
         self.root = Endpoint(self.port, "root")
         self.login = Endpoint(self.port, mysqld.USER, mysqld.PASSWORD)
         self._options = {"port": self.port, "server-id": self.port, **(options or {})}
+        self._globals: dict[str, str | int] = {}
         self._original_globals: dict[str, Any] = {}
         self._process: Process | None = None
         shutil.copytree(mysqld.template(version), self.data)
@@ -42,13 +43,13 @@ class Server:
 
     def start(self) -> None:
         """Starts the server, or starts it again, and waits until it answers."""
-        self._original_globals.clear()
         # No option turns off every sync, and those of DDL would take most of a test's time.
         never_sync = seccomp.answer(seccomp.SYNC_CALLS, 0)
         self._process = Process(
             mysqld.command(self.version, self.data, self._options), self.log, before_exec=never_sync
         )
         until(self._answers, f"{self} to start")
+        self._assign(self._globals)
 
     def stop(self) -> None:
         """Shuts down cleanly, which ends the binlog with a STOP event. `kill` is much faster."""
@@ -78,10 +79,11 @@ class Server:
         return self.sql(query)[0][0]
 
     def set_global(self, **variables: str | int) -> None:
-        """Sets global variables until the next `reset`."""
-        for name, value in variables.items():
-            self._original_globals.setdefault(name, self.value(f"SELECT @@GLOBAL.{name}"))
-            self.sql(f"SET GLOBAL {name} = {value!r}")
+        """Sets global variables until the next `reset`, also across restarts."""
+        for name in variables.keys() - self._original_globals.keys():
+            self._original_globals[name] = self.value(f"SELECT @@GLOBAL.{name}")
+        self._globals |= variables
+        self._assign(variables)
 
     def position(self) -> Position:
         return self.root.position()
@@ -94,6 +96,12 @@ class Server:
             checkpoint = ("Binlog_checkpoint", file)
             events = f"SHOW BINLOG EVENTS IN '{file}' LIMIT 20"
             until(lambda: checkpoint in [(row[2], row[5]) for row in self.sql(events)], "a binlog checkpoint")
+
+    def next_second(self) -> int:
+        """Waits until events get a later timestamp than all before, and returns it."""
+        now: int = self.value("SELECT UNIX_TIMESTAMP()")
+        until(lambda: self.value("SELECT UNIX_TIMESTAMP()") > now, "the next second")
+        return now + 1
 
     def binlogs(self) -> list[Path]:
         """The binlog files, oldest first."""
@@ -111,7 +119,7 @@ class Server:
             f"WHERE table_type = 'BASE TABLE' AND table_schema NOT IN {_SYSTEM_DATABASES}"
         )
         return {
-            f"{db}.{table}": sorted(self.sql(f"SELECT * FROM `{db}`.`{table}`"), key=repr)
+            f"{db}.{table}": sorted(self.sql(f"SELECT * FROM {_quote(db)}.{_quote(table)}"), key=repr)
             for db, table in tables
             if re.fullmatch(pattern, f"{db}.{table}")
         }
@@ -132,21 +140,27 @@ class Server:
     def reset(self, *, gtids: bool = True) -> None:
         """Returns to no data, no replication and an empty binlog. MariaDB always has GTIDs."""
         self.sql(self.dialect("STOP REPLICA; RESET REPLICA ALL"))
-        for name, value in self._original_globals.items():
-            self.sql(f"SET GLOBAL {name} = {value!r}")
+        self._assign(self._original_globals)
+        self._globals.clear()
         self._original_globals.clear()
         databases = f"SELECT schema_name FROM information_schema.schemata WHERE schema_name NOT IN {_SYSTEM_DATABASES}"
         users = f"SELECT user FROM mysql.user WHERE host = '%' AND user <> '{mysqld.USER}'"
         statements = [
             "SET sql_log_bin = 0, foreign_key_checks = 0",
-            *(f"DROP DATABASE `{name}`" for (name,) in self.sql(databases)),
-            *(f"DROP USER `{name}`" for (name,) in self.sql(users)),
+            *(f"DROP DATABASE {_quote(name)}" for (name,) in self.sql(databases)),
+            *(f"DROP USER {_quote(name)}" for (name,) in self.sql(users)),
             *self._steps_to_gtid_mode(gtids),
             self.dialect("RESET BINARY LOGS AND GTIDS"),
         ]
         if self.is_mariadb:
             statements.append("SET GLOBAL gtid_slave_pos = ''")
+        else:
+            self._options |= dict.fromkeys(("gtid-mode", "enforce-gtid-consistency"), "ON" if gtids else "OFF")
         self.sql(";".join(statements))
+
+    def _assign(self, variables: mysqld.Options) -> None:
+        for name, value in variables.items():
+            self.sql(f"SET GLOBAL {name} = {value!r}")
 
     def _steps_to_gtid_mode(self, on: bool) -> list[str]:
         if self.is_mariadb or self.value("SELECT @@gtid_mode") == ("ON" if on else "OFF"):
@@ -162,3 +176,7 @@ class Server:
         except pymysql.OperationalError:
             return False
         return True
+
+
+def _quote(name: str) -> str:
+    return "`" + name.replace("`", "``") + "`"

@@ -14,6 +14,11 @@ def mysqlbinlog(version: str, *arguments: str | Path, remote: Endpoint | None = 
     return process.run([programs.of(version).mysqlbinlog, "--no-defaults", *login, *arguments])
 
 
+def replay(version: str, script: str, server: Endpoint) -> None:
+    """Runs the output of mysqlbinlog through that version's command-line client."""
+    process.run([programs.of(version).client, "--no-defaults", *server.client_options], stdin=script)
+
+
 def sysbench(server: Endpoint, database: str, action: str, test: str = "oltp_write_only", **options: int) -> Command:
     """The command for `action` ("prepare" or "run"). An option such as `table_size` becomes `--table-size`."""
     prefix = programs.sysbench_prefix()
