@@ -1,0 +1,3 @@
+import pytest
+
+pytest.register_assert_rewrite("e2e.common", "e2e.filtered")

@@ -1,0 +1,121 @@
+"""The drivers, the threads, and the demo."""
+
+import contextlib
+import ctypes
+import errno
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+from e2e.common import assert_same_data, busy_source, work
+from harness import events, ports, seccomp
+from harness.endpoint import Endpoint
+from harness.relay import binary, environment
+from harness.wait import until
+
+
+def descriptors(relay, kind):
+    """The relay's open descriptors of one kind, as the kernel lists them."""
+    found = []
+    for link in Path(f"/proc/{relay.process.pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            if str(link.readlink()) == f"anon_inode:[{kind}]":
+                found.append(link.name)
+    return found
+
+
+def driver_line(relay):
+    (line,) = [line for line in relay.log_text().splitlines() if "driver" in line]
+    return line
+
+
+def io_uring_is_allowed():
+    ring = ctypes.CDLL(None).syscall(seccomp.IO_URING_CALLS[0], 4, ctypes.create_string_buffer(120))
+    if ring >= 0:
+        os.close(ring)
+    return ring >= 0
+
+
+def relay_with_threads(lab, source, threads):
+    main = {"url": source.login.url, "start": "earliest"}
+    return lab.idle_relay({"threads": threads, "source": {"main": main}, "subscription": {"all": {}}})
+
+
+def test_each_thread_runs_the_driver_that_the_log_names(lab, driver):
+    if driver == "io_uring" and not io_uring_is_allowed():
+        pytest.skip("io_uring is refused here, so every test named after it ran on epoll")
+    relay = relay_with_threads(lab, busy_source(lab), 3)
+    relay.start()
+
+    assert driver in driver_line(relay)
+    until(lambda: len(descriptors(relay, "io_uring" if driver == "io_uring" else "eventpoll")) >= 3, "three drivers")
+    assert driver == "io_uring" or not descriptors(relay, "io_uring")
+
+
+@pytest.mark.parametrize("driver", ["io_uring"])
+@pytest.mark.parametrize("refusal", ["EPERM", "ENOSYS"])
+def test_refused_io_uring_means_epoll_and_a_reason(lab, refusal):
+    source = busy_source(lab)
+    relay = relay_with_threads(lab, source, 2)
+    code = getattr(errno, refusal)
+    relay.start(before_exec=seccomp.answer(seccomp.IO_URING_CALLS, code))
+
+    assert "epoll" in driver_line(relay)
+    assert os.strerror(code) in driver_line(relay)
+    assert_same_data(lab.replica(relay.endpoint()), source)
+
+
+@pytest.mark.parametrize("driver", ["epoll"])
+def test_connections_are_spread_over_the_threads(lab):
+    relay = relay_with_threads(lab, busy_source(lab), 2)
+    relay.start()
+
+    with contextlib.ExitStack() as connections:
+        for _ in range(40):
+            connections.enter_context(relay.endpoint().connect())
+        folder = Path(f"/proc/{relay.process.pid}/fdinfo")
+        watched = [(folder / poll).read_text().count("tfd:") for poll in descriptors(relay, "eventpoll")]
+    assert sum(count > 6 for count in watched) == 2, watched
+
+
+@pytest.mark.parametrize("threads", [1, 4])
+def test_readers_on_every_thread_get_every_event(lab, threads):
+    source = busy_source(lab)
+    relay = relay_with_threads(lab, source, threads)
+    relay.start()
+
+    with contextlib.ExitStack() as stack:
+        readers = [stack.enter_context(events.Dump(relay.endpoint(), server_id=100 + n)) for n in range(16)]
+        work(source)
+        expected = events.read(*source.binlogs())
+        for reader in readers:
+            assert events.take_stored(reader, len(expected)) == expected
+        # With readers still attached.
+        relay.stop()
+
+
+def test_demo_ends_by_itself_and_shows_its_subscribers(lab, driver):
+    command = [binary(), "demo", "--seconds", "2", "--listen", f"{ports.HOST}:{ports.reserve()}"]
+    assert lab.spawn(command, "demo", environment(driver)).wait() == 0
+    output = (lab.folder / "demo.log").read_text()
+    assert len(set(re.findall(r"\b[a-z]+\.[a-z_]+\b", output))) > 1, "it names no tables"
+    assert "mysqlbinlog" in output
+
+
+def test_a_client_attaches_to_the_demo_as_it_says(lab, driver):
+    port = ports.reserve()
+    demo = lab.spawn(
+        [binary(), "demo", "--seconds", "600", "--listen", f"{ports.HOST}:{port}"], "demo", environment(driver)
+    )
+
+    def advice():
+        demo.check()
+        return re.search(r"mysqlbinlog .*\n", (lab.folder / "demo.log").read_text())
+
+    command = until(advice, "the demo to say how to attach")[0]
+    assert str(port) in command
+    login = Endpoint(port, re.search(r"(?:--user[= ]|-u ?)(\w+)", command)[1])
+    until(lambda: any(event.is_insert for event in events.dump(login)), "rows from the demo")
+    assert demo.terminate() == 0
