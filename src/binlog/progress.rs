@@ -28,6 +28,7 @@ pub struct LogOffset {
 pub struct PreparedXa {
     /// Where the transaction that prepared it starts.
     pub at: LogOffset,
+    /// Those that it changes.
     pub tables: BTreeSet<TableName>,
     /// Whether it also holds a statement whose tables cannot be told.
     pub has_unknown_tables: bool,
@@ -104,7 +105,7 @@ impl Tracker {
                     .gtids
                     .add_all(&gtid_event::starting_set(event)?.unwrap_or_default());
             }
-            Kind::TABLE_MAP => {
+            kind if kind.is_rows() => {
                 if let (Some(xa), Some(table)) = (&mut self.pending.xa, entry.table()) {
                     xa.tables.insert(TableName::clone(&batch.tables()[table]));
                 }
@@ -128,15 +129,14 @@ impl Tracker {
             }
             (None, Some(xa)) => {
                 let database = String::from_utf8_lossy(query.database);
-                match sql::classify(&query.text()?, &database, query.dialect(batch.format()))
-                    .tables()
-                {
-                    Some(names) => xa.tables.extend((names.into_iter()).map(|name| TableName {
-                        database: name.database,
-                        table: name.name,
-                    })),
-                    None => xa.has_unknown_tables = true,
-                }
+                let dialect = query.dialect(batch.format());
+                let statement = sql::classify(&query.text()?, &database, dialect);
+                xa.has_unknown_tables |= statement.tables().is_none();
+                xa.tables
+                    .extend(statement.written().into_iter().map(|name| TableName {
+                        database: name.database.clone(),
+                        table: name.name.clone(),
+                    }));
             }
             _ => {}
         }

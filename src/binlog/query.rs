@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 
 use super::Malformed;
+use super::build::Stamp;
 use super::compressed;
 use super::event::{Event, Kind, flag};
 use super::format::Format;
@@ -112,6 +113,41 @@ impl<'a> Query<'a> {
         while read_variable() == Ok(true) {}
         dialect
     }
+}
+
+/// Writes the QUERY event `event` again, uncompressed, with another default database and text.
+///
+/// The event keeps its length where it can: a shorter text is filled up with spaces, and a longer
+/// one takes the place of the two status variables that DDL does not depend on.
+pub fn rewrite(
+    out: &mut Vec<u8>,
+    event: Event<'_>,
+    database: &[u8],
+    text: &[u8],
+) -> Result<(), Malformed> {
+    let query = Query::parse(event)?;
+    let status: &[&[u8]] = match query.status {
+        // Session flags, SQL mode, catalog.
+        [0, _, _, _, _, rest @ ..] if text.len() > query.raw_text.len() => {
+            match rest.split_at_checked(9) {
+                Some((mode, [6, 3, b's', b't', b'd', rest @ ..])) => &[mode, rest],
+                _ => &[query.status],
+            }
+        }
+        status => &[status],
+    };
+    let status_len: usize = status.iter().map(|part| part.len()).sum();
+    Stamp::of(event).event(out, Kind::QUERY, event.flags(), |out| {
+        let fixed = event.body();
+        out.extend_from_slice(&fixed[..8]);
+        out.extend_from_slice(&[database.len() as u8, fixed[9], fixed[10]]);
+        out.extend_from_slice(&(status_len as u16).to_le_bytes());
+        for part in status.iter().chain(&[database, &[0], text]) {
+            out.extend_from_slice(part);
+        }
+        out.resize(out.len().max(event.without_checksum().len()), b' ');
+    });
+    Ok(())
 }
 
 /// The dialect of text that comes without status variables.

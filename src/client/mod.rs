@@ -1,1 +1,159 @@
+//! A connection to a MySQL or MariaDB server.
+
+mod binlog;
+mod login;
 pub mod url;
+pub mod wire;
+
+use std::io;
+use std::time::Duration;
+
+pub use binlog::{BinlogStream, ServerEnd};
+
+use crate::binlog::format::ServerVersion;
+use crate::protocol::mysql::reply::{self, Row, ServerError};
+use crate::protocol::mysql::{ProtocolError, command};
+use crate::runtime::{self, Socket};
+use url::{ServerUrl, SslMode};
+use wire::Wire;
+
+/// For connecting and logging in, and for each packet of an answer.
+const ANSWER_TIME_MAX: Duration = Duration::from_secs(10);
+const PACKET_LEN_MAX: usize = 64 << 20;
+/// For the rows that [`Connection::query`] collects.
+const RESULT_LEN_MAX: usize = 256 << 20;
+
+#[derive(Debug, thiserror::Error)]
+pub enum ClientError {
+    #[error("{0}")]
+    Io(#[from] io::Error),
+    #[error("the server answered with {0}")]
+    Server(#[from] ServerError),
+    #[error(transparent)]
+    Protocol(#[from] ProtocolError),
+    #[error("TLS failed: {0}; the server must offer TLS 1.2 or later with ECDHE")]
+    Tls(io::Error),
+    #[error("the server was silent for {0:?}")]
+    Silent(Duration),
+    /// The cause and the remedy.
+    #[error("{0}")]
+    Unsupported(String),
+}
+
+impl ClientError {
+    /// The number of the server's own error, if this is one.
+    pub fn server_code(&self) -> Option<u16> {
+        match self {
+            Self::Server(error) => Some(error.code),
+            _ => None,
+        }
+    }
+}
+
+pub struct Connection {
+    wire: Wire,
+    /// As the greeting gave it.
+    version_text: String,
+}
+
+impl Connection {
+    pub async fn open(url: &ServerUrl) -> Result<Self, ClientError> {
+        Self::open_as(url, "binrelay").await
+    }
+
+    /// `program` is what the server sees as `program_name`.
+    pub async fn open_as(url: &ServerUrl, program: &str) -> Result<Self, ClientError> {
+        match Self::open_with(url, url.ssl_mode, program).await {
+            // Old servers offer only protocols and ciphers that are no longer safe.
+            Err(error @ ClientError::Tls(_)) if url.ssl_mode == SslMode::Preferred => {
+                tracing::warn!("{url}: going on without encryption, since {error}");
+                Self::open_with(url, SslMode::Disabled, program).await
+            }
+            outcome => outcome,
+        }
+    }
+
+    async fn open_with(
+        url: &ServerUrl,
+        ssl_mode: SslMode,
+        program: &str,
+    ) -> Result<Self, ClientError> {
+        within(ANSWER_TIME_MAX, async {
+            let mut wire = Wire::new(Socket::connect(&url.host, url.port).await?);
+            let version_text = login::log_in(&mut wire, url, ssl_mode, program).await?;
+            Ok(Self { wire, version_text })
+        })
+        .await
+    }
+
+    pub fn version_text(&self) -> &str {
+        &self.version_text
+    }
+
+    pub fn version(&self) -> ServerVersion {
+        ServerVersion::parse(&self.version_text)
+    }
+
+    /// Runs one statement and returns its rows as text.
+    pub async fn query(&mut self, statement: &str) -> Result<Vec<Row>, ClientError> {
+        self.request(&[&[command::QUERY], statement.as_bytes()].concat())
+            .await?;
+        if self.answer().await?.first() == Some(&0) {
+            return Ok(Vec::new());
+        }
+        while !reply::is_eof(&self.answer().await?) {}
+        let (mut rows, mut total_len) = (Vec::new(), 0);
+        loop {
+            let payload = self.answer().await?;
+            if reply::is_eof(&payload) {
+                return Ok(rows);
+            }
+            total_len += payload.len() + size_of::<Row>();
+            if total_len > RESULT_LEN_MAX {
+                return Err(ProtocolError("an answer is over the limit of 256 MiB".into()).into());
+            }
+            rows.push(reply::parse_row(&payload)?);
+        }
+    }
+
+    /// A global variable, or `None` if this version has no such variable.
+    pub async fn variable(&mut self, name: &'static str) -> Result<Option<String>, ClientError> {
+        match self.query(&format!("SELECT @@GLOBAL.{name}")).await {
+            Ok(rows) => Ok(rows.into_iter().flatten().next().flatten()),
+            Err(error) if error.server_code() == Some(ServerError::UNKNOWN_VARIABLE) => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Says goodbye, so that the server does not count an aborted connection.
+    pub async fn close(mut self) {
+        _ = self.request(&[command::QUIT]).await;
+    }
+
+    async fn request(&mut self, payload: &[u8]) -> Result<(), ClientError> {
+        self.wire.start_exchange();
+        within(ANSWER_TIME_MAX, async {
+            Ok(self.wire.send(payload).await?)
+        })
+        .await
+    }
+
+    async fn answer(&mut self) -> Result<Vec<u8>, ClientError> {
+        within(ANSWER_TIME_MAX, answer(&mut self.wire)).await
+    }
+}
+
+/// The next packet, unless it is an error.
+async fn answer(wire: &mut Wire) -> Result<Vec<u8>, ClientError> {
+    let payload = wire.receive(PACKET_LEN_MAX).await?;
+    ServerError::parse(&payload).map_or(Ok(payload), |error| Err(error.into()))
+}
+
+async fn within<T>(
+    limit: Duration,
+    work: impl Future<Output = Result<T, ClientError>>,
+) -> Result<T, ClientError> {
+    runtime::timeout(limit, work)
+        .await
+        .unwrap_or(Err(ClientError::Silent(limit)))
+}

@@ -1,6 +1,7 @@
 //! Decides what each subscription receives.
 
 pub mod expression;
+pub mod rewrite;
 mod statement;
 mod tables;
 

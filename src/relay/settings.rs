@@ -2,10 +2,10 @@
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
-use std::time::Duration;
 
-use crate::client::url::{Secret, ServerUrl};
+use crate::client::url::Secret;
 use crate::filter::TableRules;
+pub use crate::source::SourceSettings;
 use crate::source::start::Start;
 
 #[derive(Debug, Clone)]
@@ -31,7 +31,11 @@ pub struct Listen {
 impl Default for Listen {
     fn default() -> Self {
         let loopback = |port| SocketAddr::from((Ipv4Addr::LOCALHOST, port));
-        Self { mysql: loopback(3307), canal: loopback(11111), http: loopback(11112) }
+        Self {
+            mysql: loopback(3307),
+            canal: loopback(11111),
+            http: loopback(11112),
+        }
     }
 }
 
@@ -40,37 +44,6 @@ impl Default for Listen {
 pub struct TlsFiles {
     pub certificate: PathBuf,
     pub key: PathBuf,
-}
-
-#[derive(Debug, Clone)]
-pub struct SourceSettings {
-    pub name: String,
-    pub url: ServerUrl,
-    /// Used only while the log is empty.
-    pub start: Start,
-    /// In bytes.
-    pub retain_size: u64,
-    pub retain_age: Duration,
-    /// How often an idle source is to show that it is alive. Three silent periods, and at least
-    /// three seconds, end the connection.
-    pub heartbeat: Duration,
-    /// A MySQL port for this source alone.
-    pub listen: Option<SocketAddr>,
-}
-
-impl SourceSettings {
-    /// A source with every default.
-    pub fn new(name: impl Into<String>, url: ServerUrl) -> Self {
-        Self {
-            name: name.into(),
-            url,
-            start: Start::Latest,
-            retain_size: 100 << 30,
-            retain_age: Duration::from_secs(7 * 24 * 3600),
-            heartbeat: Duration::from_secs(5),
-            listen: None,
-        }
-    }
 }
 
 #[derive(Debug, Clone, Default)]

@@ -1,0 +1,239 @@
+//! `binrelay demo`: the sample source through the log, the filter and the MySQL port.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::error::Error;
+use std::io::{self, Write};
+use std::net::SocketAddr;
+use std::process::ExitCode;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use super::Outcome;
+use crate::binlog::format::Format;
+use crate::binlog::scan::Scanner;
+use crate::client::Connection;
+use crate::client::url::ServerUrl;
+use crate::filter::TableRules;
+use crate::protocol::mysql::dump::DumpItem;
+use crate::relay::settings::{Listen, Settings, SourceSettings, SubscriptionSettings};
+use crate::relay::{Relay, StartError};
+use crate::runtime;
+use crate::source::Ingest;
+use crate::source::sample::Sample;
+
+const TRANSACTION_INTERVAL: Duration = Duration::from_millis(50);
+const REPORT_INTERVAL: Duration = Duration::from_secs(2);
+
+/// Each subscription's name, include and exclude.
+const SUBSCRIPTIONS: [(&str, &str, &str); 3] = [
+    ("everything", "", ""),
+    ("shop", r"shop\..*", r"shop\.audit"),
+    ("crm", r"crm\..*", ""),
+];
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// How long to run; 0 runs until Ctrl-C
+    #[arg(long, value_name = "N", default_value_t = 6)]
+    seconds: u32,
+    /// The MySQL port [default: 127.0.0.1:3307, or a free port if that is taken]
+    #[arg(long, value_name = "ADDRESS")]
+    listen: Option<SocketAddr>,
+}
+
+/// What one subscriber has received.
+#[derive(Default)]
+struct Tally {
+    transactions: u64,
+    inserts: BTreeMap<String, u64>,
+    failure: Option<String>,
+}
+
+pub fn run(args: Args) -> Outcome {
+    let stop = super::run::stop_requests()?;
+    let data_dir = tempfile::Builder::new()
+        .prefix("binrelay-demo-")
+        .tempdir()?;
+    let mut settings = settings(data_dir.path(), args.listen)?;
+    let relay = match Relay::start_with(&settings, false, play) {
+        Err(StartError::Listen(..)) if args.listen.is_none() => {
+            settings.listen.mysql.set_port(0);
+            Relay::start_with(&settings, false, play)
+        }
+        outcome => outcome,
+    }?;
+    let address = relay.mysql_address();
+    let outcome = runtime::block_on(async {
+        while relay.catalog().sources[0].log.end().is_none() {
+            if relay.has_failed() {
+                return Err(io::Error::other("the sample source did not start"));
+            }
+            runtime::sleep(TRANSACTION_INTERVAL).await;
+        }
+        introduce(address)?;
+        let tallies = SUBSCRIPTIONS.map(|(name, ..)| subscribe(name, address));
+        let (started, mut reported) = (Instant::now(), Instant::now());
+        let length = Duration::from_secs(args.seconds.into());
+        loop {
+            runtime::sleep(TRANSACTION_INTERVAL).await;
+            let ends =
+                stop.load(Ordering::Relaxed) || (args.seconds > 0 && started.elapsed() >= length);
+            if ends || reported.elapsed() >= REPORT_INTERVAL {
+                report(started.elapsed(), &tallies)?;
+                reported = Instant::now();
+            }
+            if ends {
+                return Ok(());
+            }
+        }
+    });
+    match outcome.flatten() {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(ExitCode::SUCCESS),
+    }
+}
+
+fn settings(data_dir: &std::path::Path, listen: Option<SocketAddr>) -> Result<Settings, String> {
+    let patterns = |text: &str| text.split_terminator(',').map(str::to_owned).collect();
+    let subscription = |(name, include, exclude): (&str, &str, &str)| SubscriptionSettings {
+        name: name.into(),
+        rules: TableRules {
+            include: patterns(include),
+            exclude: patterns(exclude),
+            tables: vec![],
+        },
+        ..SubscriptionSettings::default()
+    };
+    let defaults = Listen::default();
+    Ok(Settings {
+        data_dir: data_dir.to_owned(),
+        threads: None,
+        listen: Listen {
+            mysql: listen.unwrap_or(defaults.mysql),
+            ..defaults
+        },
+        tls: None,
+        sources: vec![SourceSettings::new(
+            "sample",
+            "mysql://unused@localhost".parse()?,
+        )],
+        subscriptions: SUBSCRIPTIONS.map(subscription).into(),
+    })
+}
+
+/// Stands in for a source's connection.
+async fn play(Ingest { mut intake, .. }: Ingest) {
+    let now = || jiff::Timestamp::now().as_second() as u32;
+    let playing = async {
+        let mut sample = Sample::new(now())?;
+        sample.begin_log(&mut intake)?;
+        loop {
+            intake.append(sample.take())?;
+            runtime::sleep(TRANSACTION_INTERVAL).await;
+            sample.timestamp = now();
+            sample.add_transaction();
+        }
+    };
+    let Err::<std::convert::Infallible, Box<dyn Error>>(error) = playing.await;
+    tracing::error!("the sample source has stopped: {error}");
+}
+
+fn introduce(address: SocketAddr) -> io::Result<()> {
+    let mut out = io::stdout().lock();
+    writeln!(
+        out,
+        "A sample source inserts into shop.orders, shop.products, shop.audit and crm.people."
+    )?;
+    writeln!(
+        out,
+        "The relay stores its binlog once, and three clients follow it on {address}:\n"
+    )?;
+    for (name, include, exclude) in SUBSCRIPTIONS {
+        match (include, exclude) {
+            ("", _) => writeln!(out, "  {name:<11} no filter")?,
+            (_, "") => writeln!(out, "  {name:<11} include {include}")?,
+            _ => writeln!(out, "  {name:<11} include {include}, exclude {exclude}")?,
+        }
+    }
+    writeln!(
+        out,
+        "\nTo attach your own client, run the demo with `--seconds 0`, and beside it:\n"
+    )?;
+    let (host, port) = (address.ip(), address.port());
+    writeln!(
+        out,
+        "  mysqlbinlog --read-from-remote-server --host={host} --port={port} --user=shop \
+         --stop-never -v sample.000001"
+    )
+}
+
+fn subscribe(name: &'static str, address: SocketAddr) -> Rc<RefCell<Tally>> {
+    let tally = Rc::new(RefCell::new(Tally::default()));
+    let counted = Rc::clone(&tally);
+    runtime::spawn(async move {
+        if let Err(error) = follow(name, address, &counted).await {
+            counted.borrow_mut().failure = Some(error.to_string());
+        }
+    });
+    tally
+}
+
+async fn follow(
+    name: &str,
+    address: SocketAddr,
+    tally: &RefCell<Tally>,
+) -> Result<(), Box<dyn Error>> {
+    let url: ServerUrl = format!("mysql://{name}@{address}").parse()?;
+    let connection = Connection::open_as(&url, "binrelay-demo").await?;
+    let mut stream = connection.dump(1, ("", 4), Duration::from_secs(5)).await?;
+    let mut scanner = None;
+    loop {
+        match (stream.next().await?, &mut scanner) {
+            (DumpItem::Format(event), _) => {
+                scanner = Some(Scanner::new(Arc::new(Format::parse(&event)?), 0).ignoring_places());
+            }
+            (DumpItem::Events(events), Some(scanner)) => {
+                let (batch, mut tally) = (scanner.scan(&events)?, tally.borrow_mut());
+                for entry in batch.entries() {
+                    tally.transactions += u64::from(entry.marks.ends_transaction());
+                    if let Some(table) = entry.table().filter(|_| entry.kind.is_rows()) {
+                        let name = &batch.tables()[table];
+                        let name = format!("{}.{}", name.database, name.table);
+                        *tally.inserts.entry(name).or_default() += 1;
+                    }
+                }
+            }
+            _ => {}
+        }
+    }
+}
+
+fn report(elapsed: Duration, tallies: &[Rc<RefCell<Tally>>]) -> io::Result<()> {
+    let mut out = io::stdout().lock();
+    writeln!(out, "\nAfter {} s:", elapsed.as_secs())?;
+    for ((name, ..), tally) in SUBSCRIPTIONS.iter().zip(tallies) {
+        let Tally {
+            transactions,
+            inserts,
+            failure,
+        } = &*tally.borrow();
+        if let Some(failure) = failure {
+            return Err(io::Error::other(format!(
+                "the client of `{name}` failed: {failure}"
+            )));
+        }
+        let inserts: Vec<_> = inserts
+            .iter()
+            .map(|(table, count)| format!("{table} {count}"))
+            .collect();
+        writeln!(
+            out,
+            "  {name:<11} {transactions:>4} GTIDs; inserts: {}",
+            inserts.join(", ")
+        )?;
+    }
+    Ok(())
+}

@@ -1,0 +1,59 @@
+//! The command line: one file for each command.
+
+mod demo;
+mod match_names;
+mod run;
+
+use std::error::Error;
+use std::io::Write;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use tracing::Level;
+
+type Outcome = Result<ExitCode, Box<dyn Error>>;
+
+/// A MySQL binlog relay: one source connection, a log on disk, a filtered view for each consumer.
+#[derive(Parser)]
+#[command(version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the relay
+    Run(run::Args),
+    /// Run the relay on a built-in sample source, with no database
+    Demo(demo::Args),
+    /// Say whether tables pass a filter, and by which pattern
+    Match(match_names::Args),
+}
+
+/// Runs the command in the process's arguments. Errors exit with 2.
+pub fn main() -> ExitCode {
+    let command = Cli::parse().command;
+    let level = if matches!(command, Command::Run(_)) {
+        Level::INFO
+    } else {
+        Level::WARN
+    };
+    let level = std::env::var("BINRELAY_LOG")
+        .ok()
+        .and_then(|it| it.parse().ok())
+        .unwrap_or(level);
+    let logger = tracing_subscriber::fmt()
+        .with_writer(std::io::stderr)
+        .log_internal_errors(false);
+    logger.with_max_level(level).with_target(false).init();
+    let outcome = match command {
+        Command::Run(args) => run::run(args),
+        Command::Demo(args) => demo::run(args),
+        Command::Match(args) => match_names::run(args),
+    };
+    outcome.unwrap_or_else(|error| {
+        _ = writeln!(std::io::stderr(), "error: {error}");
+        ExitCode::from(2)
+    })
+}

@@ -1,0 +1,67 @@
+//! `binrelay run`.
+
+use std::io;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use signal_hook::consts::{SIGINT, SIGTERM};
+
+use super::Outcome;
+use crate::config;
+use crate::relay::Relay;
+
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("what").required(true))]
+pub struct Args {
+    /// The configuration file
+    #[arg(short, long, value_name = "FILE", group = "what")]
+    config: Option<PathBuf>,
+    /// Relay this server to the unfiltered subscription `default`: mysql://user:password@host:3306
+    #[arg(long, value_name = "URL", group = "what")]
+    source: Option<String>,
+    /// With --source: where to keep the log
+    #[arg(
+        long,
+        value_name = "DIR",
+        default_value = "data",
+        conflicts_with = "config"
+    )]
+    data_dir: PathBuf,
+    /// With --source: the MySQL port [default: 127.0.0.1:3307]
+    #[arg(long, value_name = "ADDRESS", conflicts_with = "config")]
+    listen: Option<SocketAddr>,
+}
+
+pub fn run(args: Args) -> Outcome {
+    let settings = match &args.config {
+        Some(path) => config::load(path)?,
+        None => config::for_url(&args.source.unwrap_or_default(), args.data_dir, args.listen)?,
+    };
+    let stop = stop_requests()?;
+    let relay = Relay::start(&settings)?;
+    if args.config.is_none() {
+        tracing::info!("clients log in as `default`, with any password");
+    }
+    while !stop.load(Ordering::Relaxed) {
+        if relay.has_failed() {
+            return Err("a thread of the relay has ended; see above, and start it again".into());
+        }
+        std::thread::sleep(Duration::from_millis(50));
+    }
+    tracing::info!("stopping");
+    Ok(ExitCode::SUCCESS)
+}
+
+/// A flag that SIGTERM and SIGINT set. A second signal ends the process at once.
+pub fn stop_requests() -> io::Result<Arc<AtomicBool>> {
+    let stop = Arc::new(AtomicBool::new(false));
+    for signal in [SIGINT, SIGTERM] {
+        signal_hook::flag::register_conditional_shutdown(signal, 1, Arc::clone(&stop))?;
+        signal_hook::flag::register(signal, Arc::clone(&stop))?;
+    }
+    Ok(stop)
+}

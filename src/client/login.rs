@@ -1,0 +1,96 @@
+//! The client's half of the handshake.
+
+use super::url::{ServerUrl, SslMode};
+use super::wire::Wire;
+use super::{ClientError, answer};
+use crate::binlog::reader::Reader;
+use crate::protocol::mysql::ProtocolError;
+use crate::protocol::mysql::handshake::{self, AuthPlugin, Greeting, Login, Nonce, capability};
+use crate::runtime::tls;
+
+/// Logs in, and returns the server's version.
+pub async fn log_in(
+    wire: &mut Wire,
+    url: &ServerUrl,
+    ssl_mode: SslMode,
+    program: &str,
+) -> Result<String, ClientError> {
+    let greeting = Greeting::parse(&answer(wire).await?)?;
+    let mut capabilities = capability::COMMON & (greeting.capabilities | capability::LONG_PASSWORD);
+    if ssl_mode != SslMode::Disabled && greeting.capabilities & capability::SSL != 0 {
+        capabilities |= capability::SSL;
+        wire.send(&Login::ssl_request(capabilities)).await?;
+        let session = tls::unverified_session(&url.host).map_err(ClientError::Tls)?;
+        wire.start_tls(session).await.map_err(ClientError::Tls)?;
+    } else if ssl_mode == SslMode::Required {
+        return Err(ClientError::Unsupported(
+            "the server does not offer TLS; give it a certificate, or remove ssl-mode=required \
+             from the URL"
+                .into(),
+        ));
+    }
+
+    let password = url.password.expose();
+    let mut nonce = greeting.nonce;
+    let login = Login {
+        capabilities,
+        user: url.user.clone(),
+        proof: greeting.plugin.proof(&nonce, password),
+        plugin: Some(greeting.plugin),
+        program: program.into(),
+    };
+    wire.send(&login.encode()).await?;
+    loop {
+        match &answer(wire).await?[..] {
+            [0, ..] => return Ok(greeting.version),
+            [handshake::AUTH_MORE_DATA, handshake::SHA2_ACCEPTED] => {}
+            [handshake::AUTH_MORE_DATA, handshake::SHA2_NEEDS_PASSWORD] => {
+                send_password(wire, password, &nonce).await?;
+            }
+            [handshake::AUTH_SWITCH, request @ ..] => {
+                let mut request = Reader::new(request);
+                let name = request.until_nul();
+                let plugin = AuthPlugin::named(name).ok_or_else(|| unsupported_plugin(name))?;
+                nonce = request.array().map_err(ProtocolError::from)?;
+                wire.send(&plugin.proof(&nonce, password)).await?;
+            }
+            _ => return Err(ProtocolError("an unknown step in the login".into()).into()),
+        }
+    }
+}
+
+/// An account's first `caching_sha2_password` login needs the password itself: inside TLS, or
+/// else encrypted with the server's RSA key.
+async fn send_password(wire: &mut Wire, password: &str, nonce: &Nonce) -> Result<(), ClientError> {
+    let mut secret: Vec<u8> = password.bytes().chain([0]).collect();
+    if !wire.socket.is_encrypted() {
+        wire.send(&[handshake::SHA2_SEND_KEY]).await?;
+        let key = answer(wire).await?;
+        secret
+            .iter_mut()
+            .zip(nonce.iter().cycle())
+            .for_each(|(byte, mask)| *byte ^= mask);
+        secret = mysql_common::crypto::encrypt(&secret, key.get(1..).unwrap_or_default()).map_err(
+            |error| {
+                ClientError::Unsupported(format!(
+                    "the password cannot be encrypted with the server's RSA key ({error}); \
+                     connect with TLS"
+                ))
+            },
+        )?;
+    }
+    Ok(wire.send(&secret).await?)
+}
+
+fn unsupported_plugin(name: &[u8]) -> ClientError {
+    let name = if name.is_empty() {
+        b"mysql_old_password"
+    } else {
+        name
+    };
+    ClientError::Unsupported(format!(
+        "the account uses the login plugin `{}`; change it to caching_sha2_password or \
+         mysql_native_password",
+        name.escape_ascii()
+    ))
+}

@@ -1,0 +1,71 @@
+//! MySQL packets over a socket, for either end.
+
+use std::io;
+
+use bytes::BytesMut;
+
+use crate::protocol::mysql::packet;
+use crate::runtime::Socket;
+
+pub struct Wire {
+    pub socket: Socket,
+    /// Received and not yet taken.
+    pub input: BytesMut,
+    /// The number of the next packet to send.
+    pub sequence: u8,
+    output: Vec<u8>,
+}
+
+impl Wire {
+    pub fn new(socket: Socket) -> Self {
+        Self {
+            socket,
+            input: BytesMut::new(),
+            sequence: 0,
+            output: Vec::new(),
+        }
+    }
+
+    pub fn start_exchange(&mut self) {
+        self.sequence = 0;
+    }
+
+    pub async fn receive(&mut self, len_max: usize) -> io::Result<Vec<u8>> {
+        loop {
+            let taken = packet::take(&mut self.input, &mut self.sequence, len_max);
+            match taken.map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))? {
+                Some(payload) => return Ok(payload),
+                None => self.fill().await?,
+            }
+        }
+    }
+
+    /// Reads more into [`Wire::input`].
+    pub async fn fill(&mut self) -> io::Result<()> {
+        match self.socket.read(&mut self.input).await? {
+            0 => Err(io::Error::new(
+                io::ErrorKind::UnexpectedEof,
+                "the connection was closed",
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn queue(&mut self, payload: &[u8]) {
+        packet::put(&mut self.output, &mut self.sequence, payload);
+    }
+
+    pub async fn flush(&mut self) -> io::Result<()> {
+        self.socket.write(&mut self.output).await
+    }
+
+    pub async fn send(&mut self, payload: &[u8]) -> io::Result<()> {
+        self.queue(payload);
+        self.flush().await
+    }
+
+    pub async fn start_tls(&mut self, session: rustls::Connection) -> io::Result<()> {
+        // A client's first TLS record can arrive in the same read as its request for TLS.
+        self.socket.start_tls(session, self.input.split()).await
+    }
+}

@@ -1,0 +1,156 @@
+//! Statements in row format: their text, their table maps and their rows.
+
+use std::sync::Arc;
+
+use super::output::{HELD_LEN_MAX, Held};
+use super::{EventSink, Judge, Rewriter, Stop, Style};
+use crate::binlog::batch::{Batch, Entry};
+use crate::binlog::build::Stamp;
+use crate::binlog::event::{Event, Kind};
+use crate::binlog::query::{plain_dialect, statement_text};
+use crate::binlog::table::{RowsHeader, TableName};
+use crate::sql;
+
+#[derive(Default)]
+pub struct Statement {
+    /// What precedes its verdict: its text and table maps, or its context events.
+    pub held: Held,
+    /// Whether `held` starts with its text.
+    holds_text: bool,
+    /// The tables that it maps, while `holds_text`.
+    tables: Vec<Arc<TableName>>,
+    /// Whether the reader has a table map of it, and so needs to hear of its end.
+    mapped_any: bool,
+}
+
+impl Statement {
+    #[inline]
+    pub fn clear(&mut self) {
+        self.held.clear();
+        self.tables.clear();
+        (self.holds_text, self.mapped_any) = (false, false);
+    }
+
+    /// The text is only a remark, so one that is too long to hold is left out.
+    pub fn text(&mut self, event: Event<'_>, style: Style) {
+        let wanted = style.annotations || event.kind() == Kind::ROWS_QUERY;
+        if wanted && self.held.is_empty() && event.len() < HELD_LEN_MAX / 2 {
+            self.holds_text = self.held.push(event).is_ok();
+        }
+    }
+
+    fn drop_text(&mut self) {
+        if std::mem::take(&mut self.holds_text) {
+            self.held.drop_first();
+        }
+    }
+
+    /// Whether the held text names only tables that pass. It comes with no default database, so
+    /// an unqualified name counts only if the statement maps such a table.
+    fn text_passes(&self, batch: &Batch, judge: &mut Judge<'_>) -> Result<bool, Stop> {
+        let Some(event) = self.held.first(batch.format().has_checksums) else {
+            return Ok(false);
+        };
+        let statement = sql::classify(statement_text(event), "", plain_dialect(batch.format()));
+        let names = statement.tables().unwrap_or_default();
+        let mut passes = !names.is_empty();
+        for name in &names {
+            passes &= match name.database.as_str() {
+                "" => self
+                    .tables
+                    .iter()
+                    .any(|mapped| mapped.table.eq_ignore_ascii_case(&name.name)),
+                database => judge.passes(database, &name.name)?,
+            };
+        }
+        Ok(passes)
+    }
+}
+
+impl Rewriter {
+    #[inline]
+    fn table_passes(
+        &mut self,
+        batch: &Batch,
+        table: usize,
+        judge: &mut Judge<'_>,
+    ) -> Result<bool, Stop> {
+        if let Some(passes) = self.verdicts[table] {
+            return Ok(passes);
+        }
+        let name = &batch.tables()[table];
+        Ok(*self.verdicts[table].insert(judge.passes(&name.database, &name.table)?))
+    }
+
+    #[inline]
+    pub(super) fn table_map(
+        &mut self,
+        batch: &Batch,
+        entry: &Entry,
+        judge: &mut Judge<'_>,
+        sink: &mut impl EventSink,
+    ) -> Result<(), Stop> {
+        let Some(table) = entry.table() else {
+            return Ok(());
+        };
+        let passes = self.table_passes(batch, table, judge)?;
+        let transaction = &mut self.transaction;
+        let statement = &mut transaction.statement;
+        if !passes {
+            statement.drop_text();
+        } else if transaction.begun && statement.held.is_empty() {
+            statement.mapped_any = true;
+            self.output.original(batch, entry, sink);
+        } else {
+            statement.tables.push(Arc::clone(&batch.tables()[table]));
+            statement.held.push(batch.event(entry))?;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub(super) fn rows(
+        &mut self,
+        batch: &Batch,
+        entry: &Entry,
+        judge: &mut Judge<'_>,
+        sink: &mut impl EventSink,
+    ) -> Result<(), Stop> {
+        let (event, table_id_len) = (batch.event(entry), batch.format().table_id_len());
+        let passes = match entry.table() {
+            Some(table) => self.table_passes(batch, table, judge)?,
+            None if RowsHeader::parse(event, table_id_len)?.is_placeholder() => false,
+            None => {
+                return Err(Stop::Undecidable(
+                    "a rows event has no table map, so its table is unknown; read past it with \
+                     an unfiltered subscription"
+                        .into(),
+                ));
+            }
+        };
+        if passes {
+            let statement = &mut self.transaction.statement;
+            if statement.holds_text && !statement.text_passes(batch, judge)? {
+                statement.drop_text();
+            }
+            (statement.holds_text, statement.mapped_any) = (false, true);
+            self.open(sink);
+            self.output.original(batch, entry, sink);
+        } else {
+            // Without its end, a replica silently loses the next statement's rows.
+            if entry.marks.ends_statement() && self.transaction.statement.mapped_any {
+                let stamp = Stamp::of(event);
+                self.output.made(sink, |out| {
+                    stamp.statement_end(out, entry.kind, table_id_len)
+                });
+            }
+        }
+        if entry.marks.ends_statement() {
+            self.transaction.statement.clear();
+        }
+        if entry.marks.ends_transaction() && !self.transaction.begun {
+            self.finish_empty(batch, entry, sink)?;
+        }
+        Ok(())
+    }
+}

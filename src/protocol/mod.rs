@@ -1,0 +1,3 @@
+//! Wire formats, as plain functions and state machines without I/O.
+
+pub mod mysql;

@@ -1,0 +1,290 @@
+//! The request for a binlog stream, and the stream itself.
+
+use bytes::{Buf, Bytes, BytesMut};
+
+use super::packet::{self, PAYLOAD_LEN_MAX};
+use super::reply::{self, ServerError};
+use super::{ProtocolError, command};
+use crate::binlog::event::{self, EVENT_LEN_MAX, Event, Kind, flag};
+use crate::binlog::gtid::GtidSet;
+use crate::binlog::reader::Reader;
+
+/// The longest error, heartbeat, fake ROTATE or format description that is accepted.
+const NOTICE_LEN_MAX: usize = 1 << 20;
+/// Events are gathered in allocations of this size, which batches share.
+const CHUNK_LEN: usize = 256 << 10;
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct DumpRequest {
+    pub flags: u16,
+    pub server_id: u32,
+    /// Empty for the oldest file.
+    pub file: String,
+    pub offset: u64,
+    /// What a MySQL client already has, if it asks by GTID.
+    pub gtids: Option<GtidSet>,
+}
+
+impl DumpRequest {
+    pub const NON_BLOCKING: u16 = 1;
+    /// To MariaDB: send ANNOTATE_ROWS. To MySQL 8: send the newer heartbeat.
+    pub const ANNOTATE_OR_HEARTBEAT_V2: u16 = 2;
+
+    /// Whether the stream ends at the log's end instead of waiting for more.
+    pub fn stops_at_end(&self) -> bool {
+        self.flags & Self::NON_BLOCKING != 0 || self.server_id == 0
+    }
+
+    pub fn parse(payload: &[u8]) -> Result<Self, ProtocolError> {
+        let mut reader = Reader::new(payload);
+        let name = |bytes| String::from_utf8_lossy(Reader::new(bytes).until_nul()).into_owned();
+        if reader.u8()? == command::BINLOG_DUMP {
+            let (offset, flags, server_id) = (reader.u32()?.into(), reader.u16()?, reader.u32()?);
+            return Ok(Self {
+                flags,
+                server_id,
+                file: name(reader.rest()),
+                offset,
+                gtids: None,
+            });
+        }
+        let (flags, server_id, name_len) = (reader.u16()?, reader.u32()?, reader.u32()?);
+        let (file, offset) = (name(reader.take(name_len as usize)?), reader.u64()?);
+        // Replicas send the set whatever the flags say.
+        let set_len = if reader.is_empty() { 0 } else { reader.u32()? };
+        let gtids = Some(GtidSet::decode(reader.take(set_len as usize)?)?);
+        Ok(Self {
+            flags,
+            server_id,
+            file,
+            offset,
+            gtids,
+        })
+    }
+
+    /// The request by file and offset, which every server understands.
+    pub fn by_position(flags: u16, server_id: u32, file: &str, offset: u32) -> Vec<u8> {
+        [
+            &[command::BINLOG_DUMP][..],
+            &offset.to_le_bytes(),
+            &flags.to_le_bytes(),
+            &server_id.to_le_bytes(),
+            file.as_bytes(),
+        ]
+        .concat()
+    }
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum DumpItem {
+    /// Whole events, as they lie in the file.
+    Events(Bytes),
+    /// A fake ROTATE: the stream goes on in this file.
+    File(String),
+    /// A format description: the file's own at its start, or a copy when resuming.
+    Format(Vec<u8>),
+    Heartbeat,
+    Error(ServerError),
+    End,
+}
+
+/// Turns a dump's packets back into the file's bytes. An event is held once, however large.
+#[derive(Default)]
+pub struct DumpDecoder {
+    events: BytesMut,
+    /// How much of `events` is whole events.
+    whole_len: usize,
+    partial: Option<PartialEvent>,
+}
+
+struct PartialEvent {
+    left_in_event: usize,
+    left_in_packet: usize,
+    continues: bool,
+}
+
+impl DumpDecoder {
+    /// Consumes from `input` up to the next item; `None` if more input is needed.
+    pub fn decode(&mut self, input: &mut BytesMut) -> Result<Option<DumpItem>, ProtocolError> {
+        let mut rest = &input[..];
+        let outcome = self.gather(&mut rest);
+        input.advance(input.len() - rest.len());
+        if self.whole_len > 0 {
+            let events = self.events.split_to(std::mem::take(&mut self.whole_len));
+            return Ok(Some(DumpItem::Events(events.freeze())));
+        }
+        if !outcome? {
+            return Ok(None);
+        }
+        let Some(payload) = packet::take(input, &mut 0, NOTICE_LEN_MAX)? else {
+            return Ok(None);
+        };
+        notice(&payload).map(Some)
+    }
+
+    /// Moves file events from `input` to `self.events`; true if it stopped at something else.
+    /// A fault consumes nothing, so that it is found again after the events before it are out.
+    fn gather(&mut self, input: &mut &[u8]) -> Result<bool, ProtocolError> {
+        loop {
+            if !self.finish_partial(input)? {
+                return Ok(false);
+            }
+            let Some((len, _)) = packet::peek(input) else {
+                return Ok(false);
+            };
+            if len <= event::HEADER_LEN {
+                return Ok(true);
+            }
+            let payload = &input[packet::HEADER_LEN..];
+            let Some((&status, event)) = payload.split_first() else {
+                return Ok(false);
+            };
+            let Some(event_len) = event::stated_len(event) else {
+                return Ok(false);
+            };
+            if status != 0 || is_notice(event) {
+                return Ok(true);
+            }
+            if event_len > EVENT_LEN_MAX || (event_len + 1).min(PAYLOAD_LEN_MAX) != len {
+                return Err(wrong_length());
+            }
+            if self.events.capacity() - self.events.len() < event_len {
+                // Let the events so far out first: growing the buffer would copy them.
+                if self.whole_len > 0 {
+                    return Ok(false);
+                }
+                self.events = BytesMut::with_capacity(event_len.max(CHUNK_LEN));
+            }
+            *input = event;
+            self.partial = Some(PartialEvent {
+                left_in_event: event_len,
+                left_in_packet: len - 1,
+                continues: len == PAYLOAD_LEN_MAX,
+            });
+        }
+    }
+
+    /// True once no event is partly read.
+    #[inline]
+    fn finish_partial(&mut self, input: &mut &[u8]) -> Result<bool, ProtocolError> {
+        while let Some(partial) = &mut self.partial {
+            let (part, rest) = input.split_at(partial.left_in_packet.min(input.len()));
+            self.events.extend_from_slice(part);
+            partial.left_in_packet -= part.len();
+            partial.left_in_event -= part.len();
+            *input = rest;
+            if partial.left_in_packet > 0 {
+                return Ok(false);
+            }
+            if !partial.continues {
+                self.partial = None;
+                self.whole_len = self.events.len();
+                break;
+            }
+            let Some((len, _)) = packet::peek(input) else {
+                return Ok(false);
+            };
+            if len != partial.left_in_event.min(PAYLOAD_LEN_MAX) {
+                return Err(wrong_length());
+            }
+            *input = &input[packet::HEADER_LEN..];
+            (partial.left_in_packet, partial.continues) = (len, len == PAYLOAD_LEN_MAX);
+        }
+        Ok(true)
+    }
+}
+
+fn wrong_length() -> ProtocolError {
+    ProtocolError("an event's length is not that of its packets".into())
+}
+
+/// Whether the event whose header starts `bytes` is about the stream, not from the file's body.
+#[inline]
+fn is_notice(bytes: &[u8]) -> bool {
+    let artificial = u16::from(bytes[17]) & flag::ARTIFICIAL != 0;
+    match Kind(bytes[4]) {
+        Kind::FORMAT_DESCRIPTION | Kind::HEARTBEAT | Kind::HEARTBEAT_V2 => true,
+        // Before 5.5 only the missing timestamp marks it.
+        Kind::ROTATE => artificial || bytes[..4] == [0; 4],
+        Kind::MARIADB_GTID_LIST => artificial,
+        _ => false,
+    }
+}
+
+fn notice(payload: &[u8]) -> Result<DumpItem, ProtocolError> {
+    if let Some(error) = ServerError::parse(payload) {
+        return Ok(DumpItem::Error(error));
+    }
+    if reply::is_eof(payload) {
+        return Ok(DumpItem::End);
+    }
+    let [0, bytes @ ..] = payload else {
+        return Err(ProtocolError(
+            "a packet of the binlog stream is not an event".into(),
+        ));
+    };
+    let plain = Event::whole(bytes, false)?;
+    Ok(match plain.kind() {
+        Kind::FORMAT_DESCRIPTION => DumpItem::Format(bytes.to_vec()),
+        Kind::ROTATE => {
+            // Servers differ on when it has a checksum, so see whether its end is one.
+            let checked = Event::whole(bytes, true)
+                .ok()
+                .filter(|it| it.verify_checksum().is_ok());
+            let (_, name) = checked.unwrap_or(plain).rotate_target()?;
+            DumpItem::File(String::from_utf8_lossy(name).into_owned())
+        }
+        _ => DumpItem::Heartbeat,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::binlog::build::Stamp;
+
+    #[test]
+    fn any_split_of_the_stream_gives_the_same_bytes() {
+        let mut random = fastrand::Rng::with_seed(4);
+        let stamp = Stamp::unplaced(1, true);
+        let (mut wire, mut file, mut event, mut sequence) = (vec![], vec![], vec![], 0);
+        let mut send =
+            |event: &[u8]| packet::put(&mut wire, &mut sequence, &[&[0], event].concat());
+        stamp.fake_rotate(&mut event, "binlog.000007", 4);
+        send(&event);
+        for len in (0..300)
+            .map(|_| random.usize(23..3000))
+            .chain([PAYLOAD_LEN_MAX - 1, 23])
+        {
+            stamp.padding(&mut event, len);
+            send(&event);
+            file.extend_from_slice(&event);
+            if len % 7 == 0 {
+                stamp.heartbeat(&mut event, "binlog.000007");
+                send(&event);
+            }
+        }
+        for piece_max in [9, 5000, 1 << 20] {
+            let (mut decoder, mut input) = (DumpDecoder::default(), BytesMut::new());
+            let (mut received, mut names, mut rest) = (Vec::new(), Vec::new(), &wire[..]);
+            while !rest.is_empty() {
+                let in_large_event = (100..PAYLOAD_LEN_MAX - 100).contains(&rest.len());
+                let len = if in_large_event {
+                    rest.len() - 99
+                } else {
+                    random.usize(1..piece_max)
+                };
+                input.extend_from_slice(rest.split_off(..len.min(rest.len())).unwrap());
+                while let Some(item) = decoder.decode(&mut input).unwrap() {
+                    match item {
+                        DumpItem::Events(bytes) => received.extend_from_slice(&bytes),
+                        DumpItem::File(name) => names.push(name),
+                        other => assert_eq!(other, DumpItem::Heartbeat),
+                    }
+                }
+            }
+            assert!(received == file);
+            assert_eq!(names, ["binlog.000007"]);
+        }
+    }
+}

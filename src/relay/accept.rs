@@ -1,0 +1,131 @@
+//! Accepts connections in one place, and hands each to the core that has the fewest.
+
+use std::io::{self, Write};
+use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use socket2::{Domain, SockRef, Socket, Type};
+
+use crate::protocol::mysql::packet;
+use crate::protocol::mysql::reply::ServerError;
+use crate::runtime::{self, Mailbox, Postbox};
+
+const CONNECTIONS_MAX: usize = 4096;
+
+/// Without SO_REUSEPORT, under which a second relay would silently take half of the clients.
+pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    socket.set_reuse_address(true)?;
+    socket.bind(&address.into())?;
+    socket.listen(CONNECTIONS_MAX as i32)?;
+    Ok(socket.into())
+}
+
+pub struct Arrival {
+    pub stream: TcpStream,
+    pub peer: SocketAddr,
+    /// The source whose version the port greets with.
+    pub source: usize,
+    /// Counts the connection for as long as it is kept.
+    pub seat: Arc<()>,
+}
+
+/// The way into one core.
+#[derive(Clone)]
+pub struct Door {
+    arrivals: Postbox<Arrival>,
+    seats: Arc<Arc<()>>,
+}
+
+impl Door {
+    pub fn new() -> io::Result<(Self, Mailbox<Arrival>)> {
+        let (arrivals, mailbox) = runtime::mailbox(CONNECTIONS_MAX)?;
+        Ok((
+            Self {
+                arrivals,
+                seats: Arc::default(),
+            },
+            mailbox,
+        ))
+    }
+
+    fn connections(&self) -> usize {
+        Arc::strong_count(&*self.seats) - 1
+    }
+}
+
+/// Closes its port when dropped.
+pub struct Acceptor {
+    listener: Arc<TcpListener>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Acceptor {
+    pub fn start(listener: TcpListener, source: usize, doors: Vec<Door>) -> io::Result<Self> {
+        tracing::info!("MySQL port: {}", listener.local_addr()?);
+        let listener = Arc::new(listener);
+        let port = Arc::clone(&listener);
+        let thread = std::thread::Builder::new().name("accept".into());
+        Ok(Self {
+            listener,
+            thread: Some(thread.spawn(move || accept(&port, source, &doors))?),
+        })
+    }
+}
+
+impl Drop for Acceptor {
+    fn drop(&mut self) {
+        if SockRef::from(&*self.listener)
+            .shutdown(Shutdown::Both)
+            .is_ok()
+        {
+            _ = self.thread.take().map(JoinHandle::join);
+        }
+    }
+}
+
+fn accept(listener: &TcpListener, source: usize, doors: &[Door]) {
+    loop {
+        let (stream, peer) = match listener.accept() {
+            Ok(accepted) => accepted,
+            // The listener was shut down.
+            Err(error) if error.kind() == io::ErrorKind::InvalidInput => return,
+            Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => continue,
+            Err(error) => {
+                tracing::error!("cannot accept a connection: {error}; see `ulimit -n`");
+                std::thread::sleep(Duration::from_secs(1));
+                continue;
+            }
+        };
+        let has_room = doors.iter().map(Door::connections).sum::<usize>() < CONNECTIONS_MAX;
+        match doors
+            .iter()
+            .min_by_key(|door| door.connections())
+            .filter(|_| has_room)
+        {
+            Some(door) => {
+                let arrival = Arrival {
+                    stream,
+                    peer,
+                    source,
+                    seat: Arc::clone(&*door.seats),
+                };
+                door.arrivals
+                    .post(arrival)
+                    .unwrap_or_else(|arrival| refuse(arrival.stream));
+            }
+            None => refuse(stream),
+        }
+    }
+}
+
+fn refuse(mut stream: TcpStream) {
+    let message = format!("Too many connections: binrelay takes {CONNECTIONS_MAX}");
+    let mut bytes = Vec::new();
+    let error = ServerError::new(ServerError::TOO_MANY_CONNECTIONS, message);
+    packet::put(&mut bytes, &mut 0, &error.encode());
+    // A new socket's buffer takes this without blocking.
+    _ = stream.write_all(&bytes);
+}

@@ -1,0 +1,78 @@
+//! Syncs a log and applies its retention, away from ingest.
+
+use std::io;
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use crossbeam::channel::{self, Sender};
+
+use crate::source::SourceSettings;
+use crate::store::{Log, Retention, StoreError};
+
+const INTERVAL: Duration = Duration::from_secs(1);
+
+enum Call {
+    Now,
+    Last,
+}
+
+/// Does a last round when dropped.
+pub struct Keeper {
+    calls: Sender<Call>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Keeper {
+    pub fn start(source: &SourceSettings, log: Arc<Log>) -> io::Result<Self> {
+        let (calls, called) = channel::bounded(1);
+        let name = source.name.clone();
+        let limits = Retention {
+            size: source.retain_size,
+            age: source.retain_age,
+        };
+        let thread = std::thread::Builder::new()
+            .name("keeper".into())
+            .spawn(move || {
+                let mut reported = None;
+                loop {
+                    let call = called.recv_timeout(INTERVAL);
+                    let failure = keep(&name, &log, limits)
+                        .err()
+                        .map(|error| error.to_string());
+                    if let Some(message) = failure.as_ref().filter(|_| failure != reported) {
+                        tracing::error!("source {name}: {message}");
+                    }
+                    reported = failure;
+                    if matches!(call, Ok(Call::Last)) {
+                        return;
+                    }
+                }
+            })?;
+        Ok(Self {
+            calls,
+            thread: Some(thread),
+        })
+    }
+
+    /// A function that asks for a round at once.
+    pub fn reminder(&self) -> impl Fn() + Send + use<> {
+        let calls = self.calls.clone();
+        move || _ = calls.try_send(Call::Now)
+    }
+}
+
+impl Drop for Keeper {
+    fn drop(&mut self) {
+        _ = self.calls.send(Call::Last);
+        _ = self.thread.take().map(JoinHandle::join);
+    }
+}
+
+fn keep(source: &str, log: &Log, limits: Retention) -> Result<(), StoreError> {
+    // Retention goes first: it may be what lets a full disk sync.
+    for file in log.retain(limits)? {
+        tracing::info!("source {source}: retention removed {}", file.name);
+    }
+    log.sync().map(drop)
+}

@@ -1,0 +1,243 @@
+//! Starts and stops the parts of a relay.
+
+mod accept;
+mod core;
+mod keeper;
+pub mod settings;
+
+use std::io;
+use std::net::{SocketAddr, TcpListener};
+use std::sync::Arc;
+use std::thread::JoinHandle;
+
+use crate::feed::{Publisher, Subscription};
+use crate::filter::{PatternError, TableFilter};
+use crate::runtime::{self, Postbox, tls};
+use crate::serve::{Catalog, ServedSource, ServedSubscription};
+use crate::source::{Ingest, Intake};
+use crate::store::{DataDir, LogWriter, StoreError};
+use keeper::Keeper;
+use settings::Settings;
+
+#[derive(Debug, thiserror::Error)]
+pub enum StartError {
+    #[error(transparent)]
+    Store(#[from] StoreError),
+    #[error(transparent)]
+    Pattern(#[from] PatternError),
+    #[error("cannot listen on {0}: {1}; stop what uses it, or set another address")]
+    Listen(SocketAddr, io::Error),
+    #[error("cannot use the TLS certificate: {0}; check `certificate` and `key` in [tls]")]
+    Tls(String),
+    #[error("cannot start the relay's threads: {0}")]
+    System(#[from] io::Error),
+}
+
+/// A running relay. Dropping it stops ingest, syncs the logs and closes every connection.
+pub struct Relay {
+    catalog: Arc<Catalog>,
+    mysql_address: SocketAddr,
+    // The parts stop in the order of these fields.
+    _acceptors: Vec<accept::Acceptor>,
+    ingests: Vec<Worker>,
+    _keepers: Vec<Keeper>,
+    cores: Vec<Worker>,
+    _data_dir: DataDir,
+}
+
+impl Relay {
+    pub fn start(settings: &Settings) -> Result<Self, StartError> {
+        Self::start_with(settings, true, Ingest::run)
+    }
+
+    /// Starts a relay whose logs `fill` writes, each on its own thread. Unless `asks_sources`, the
+    /// sources' URLs are never used.
+    pub fn start_with<F: Future<Output = ()>>(
+        settings: &Settings,
+        asks_sources: bool,
+        fill: impl FnOnce(Ingest) -> F + Clone + Send + 'static,
+    ) -> Result<Self, StartError> {
+        let rules: Vec<_> = settings
+            .subscriptions
+            .iter()
+            .map(|it| it.rules.clone())
+            .collect();
+        let filter = Arc::new(TableFilter::compile(&rules)?);
+        let data_dir = DataDir::open(&settings.data_dir)?;
+        let listeners = listen(settings)?;
+        let mysql_address = listeners[0].0.local_addr()?;
+        let writers = (settings.sources.iter())
+            .map(|source| LogWriter::open(&data_dir.source_folder(&source.name)))
+            .collect::<Result<Vec<_>, _>>()?;
+        let catalog = Arc::new(catalog(settings, &data_dir, &writers, asks_sources)?);
+
+        let core_count = (settings.threads)
+            .unwrap_or_else(|| std::thread::available_parallelism().map_or(1, Into::into));
+        match runtime::io_uring_refusal() {
+            None => tracing::info!("{core_count} threads on the io_uring driver"),
+            Some(reason) => tracing::warn!("{core_count} threads on the epoll driver: {reason}"),
+        }
+        let mut publishers: Vec<_> = writers.iter().map(|_| Publisher::default()).collect();
+        let (cores, doors): (Vec<_>, Vec<_>) = (0..core_count)
+            .map(|number| core::start(number, core_count, &catalog, &filter, &mut publishers))
+            .collect::<io::Result<_>>()?;
+
+        let (mut ingests, mut keepers) = (Vec::new(), Vec::new());
+        for (index, (writer, publisher)) in writers.into_iter().zip(publishers).enumerate() {
+            let source = &settings.sources[index];
+            let keeper = Keeper::start(source, Arc::clone(writer.log()))?;
+            let ingest = Ingest {
+                settings: source.clone(),
+                server_id: catalog.identity.server_id,
+                intake: Intake::new(writer, publisher, keeper.reminder()),
+                subscriptions: (catalog.subscriptions.values())
+                    .filter(|subscription| subscription.source == index)
+                    .map(|subscription| Arc::clone(&subscription.stored))
+                    .collect(),
+            };
+            let fill = fill.clone();
+            ingests.push(Worker::start(format!("source-{index}"), move || {
+                fill(ingest)
+            })?);
+            keepers.push(keeper);
+        }
+        let acceptors = (listeners.into_iter())
+            .map(|(listener, source)| accept::Acceptor::start(listener, source, doors.clone()))
+            .collect::<io::Result<_>>()?;
+        Ok(Self {
+            catalog,
+            mysql_address,
+            _acceptors: acceptors,
+            ingests,
+            _keepers: keepers,
+            cores,
+            _data_dir: data_dir,
+        })
+    }
+
+    pub fn mysql_address(&self) -> SocketAddr {
+        self.mysql_address
+    }
+
+    pub fn catalog(&self) -> &Catalog {
+        &self.catalog
+    }
+
+    /// Whether a thread has ended that should not have, so that the process is of no more use.
+    pub fn has_failed(&self) -> bool {
+        self.ingests
+            .iter()
+            .chain(&self.cores)
+            .any(Worker::has_ended)
+    }
+}
+
+/// The MySQL ports, the shared one first, each with the source whose version it greets with.
+fn listen(settings: &Settings) -> Result<Vec<(TcpListener, usize)>, StartError> {
+    let sources = &settings.sources;
+    let shared = (
+        settings.listen.mysql,
+        sources
+            .iter()
+            .position(|it| it.listen.is_none())
+            .unwrap_or(0),
+    );
+    let own = sources
+        .iter()
+        .enumerate()
+        .filter_map(|(index, it)| Some((it.listen?, index)));
+    let bind = |(address, source)| match accept::bind(address) {
+        Ok(listener) => Ok((listener, source)),
+        Err(error) => Err(StartError::Listen(address, error)),
+    };
+    std::iter::once(shared).chain(own).map(bind).collect()
+}
+
+fn catalog(
+    settings: &Settings,
+    data_dir: &DataDir,
+    writers: &[LogWriter],
+    asks_sources: bool,
+) -> Result<Catalog, StartError> {
+    let sources: Vec<_> = (settings.sources.iter().zip(writers))
+        .map(|(source, writer)| ServedSource {
+            name: source.name.clone(),
+            url: asks_sources.then(|| source.url.clone()),
+            log: Arc::clone(writer.log()),
+        })
+        .collect();
+    let mut subscriptions = std::collections::HashMap::new();
+    for (index, subscription) in settings.subscriptions.iter().enumerate() {
+        let (name, source) = (&subscription.name, &sources[subscription.source]);
+        let folder = data_dir.subscription_folder(&source.name, name);
+        let stored = Subscription::open(&folder, Arc::clone(&source.log), &subscription.rules)?;
+        let served = ServedSubscription {
+            name: name.clone(),
+            index,
+            source: subscription.source,
+            password: subscription.password.clone(),
+            stored: Arc::new(stored),
+        };
+        subscriptions.insert(name.clone(), Arc::new(served));
+    }
+    let (certificate, key) = match &settings.tls {
+        Some(files) => {
+            let read = |path: &std::path::Path| {
+                let unreadable = |error| StartError::Tls(format!("{}: {error}", path.display()));
+                std::fs::read(path).map_err(unreadable)
+            };
+            (read(&files.certificate)?, read(&files.key)?)
+        }
+        None => data_dir.certificate(|| tls::self_signed().map_err(io::Error::other))?,
+    };
+    let tls = tls::Acceptor::from_pem(&certificate, &key).map_err(StartError::Tls)?;
+    Ok(Catalog {
+        identity: data_dir.identity().clone(),
+        tls,
+        sources,
+        subscriptions,
+    })
+}
+
+/// A thread with a runtime of its own, which runs until this is dropped.
+struct Worker {
+    stop: Postbox<()>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Worker {
+    fn start<F: Future<Output = ()>>(
+        name: String,
+        work: impl FnOnce() -> F + Send + 'static,
+    ) -> io::Result<Self> {
+        let (stop, stopped) = runtime::mailbox(1)?;
+        let thread = std::thread::Builder::new()
+            .name(name.clone())
+            .spawn(move || {
+                let outcome = runtime::block_on(async {
+                    let mut stopped = stopped.open()?;
+                    runtime::race(async { _ = stopped.receive().await }, work()).await;
+                    Ok(())
+                });
+                if let Err(error) = outcome.flatten() {
+                    tracing::error!("thread {name} cannot run: {error}");
+                }
+            })?;
+        Ok(Self {
+            stop,
+            thread: Some(thread),
+        })
+    }
+
+    fn has_ended(&self) -> bool {
+        self.thread.as_ref().is_none_or(JoinHandle::is_finished)
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        self.stop.post_evicting(());
+        // A panic has been printed already.
+        _ = self.thread.take().map(JoinHandle::join);
+    }
+}

@@ -1,0 +1,89 @@
+//! The thin shell over monoio and io_uring: no other module names them.
+
+mod mailbox;
+mod offload;
+mod signal;
+mod socket;
+pub mod tls;
+
+use std::future::poll_fn;
+use std::io;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::pin;
+use std::task::Poll;
+use std::time::Duration;
+
+pub use mailbox::{Mailbox, Postbox, mailbox};
+pub use offload::{offload, yield_now};
+pub use signal::Signal;
+pub use socket::Socket;
+
+/// Runs `future` on a new runtime on this thread, with io_uring if the kernel allows it.
+pub fn block_on<T>(future: impl Future<Output = T>) -> io::Result<T> {
+    let builder = || monoio::RuntimeBuilder::<monoio::FusionDriver>::new().enable_timer();
+    let mut runtime = builder().build().or_else(|error| {
+        // The probe's tiny ring may fit a locked-memory limit that a real one does not.
+        tracing::warn!("this thread uses the epoll driver, since io_uring failed: {error}");
+        monoio::RuntimeBuilder::<monoio::LegacyDriver>::new()
+            .enable_timer()
+            .build()
+            .map(Into::into)
+    })?;
+    runtime.block_on(async {
+        offload::attach()?;
+        Ok(future.await)
+    })
+}
+
+/// Starts a task on this thread. A panic ends that task, not the thread.
+pub fn spawn(task: impl Future<Output = ()> + 'static) {
+    monoio::spawn(async {
+        let mut task = pin!(task);
+        poll_fn(|context| {
+            catch_unwind(AssertUnwindSafe(|| task.as_mut().poll(context))).unwrap_or_else(|_| {
+                tracing::error!("a task ended on a bug in binrelay; please report the panic above");
+                Poll::Ready(())
+            })
+        })
+        .await;
+    });
+}
+
+pub async fn sleep(duration: Duration) {
+    monoio::time::sleep(duration).await;
+}
+
+/// `None` if `future` takes too long. A socket that it was reading or writing has then lost an
+/// unknown number of bytes, and must be dropped.
+pub async fn timeout<T>(limit: Duration, future: impl Future<Output = T>) -> Option<T> {
+    monoio::time::timeout(limit, future).await.ok()
+}
+
+/// The result of whichever ends first. The other is dropped, as by [`timeout`].
+pub async fn race<T>(first: impl Future<Output = T>, second: impl Future<Output = T>) -> T {
+    let (mut first, mut second) = (pin!(first), pin!(second));
+    poll_fn(|context| match first.as_mut().poll(context) {
+        Poll::Pending => second.as_mut().poll(context),
+        ready => ready,
+    })
+    .await
+}
+
+/// Why runtimes fall back to epoll here, or `None` if they use io_uring.
+pub fn io_uring_refusal() -> Option<String> {
+    if monoio::utils::detect_uring() {
+        return None;
+    }
+    // monoio discards the reason, so ask the kernel again.
+    Some(match io_uring::IoUring::new(2) {
+        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => format!(
+            "io_uring was refused: {error}; a seccomp profile, such as Docker's default, or \
+             kernel.io_uring_disabled forbids it"
+        ),
+        Err(error) => format!("io_uring is not available: {error}"),
+        Ok(_) if std::env::var_os("MONOIO_FORCE_LEGACY_DRIVER").is_some() => {
+            "MONOIO_FORCE_LEGACY_DRIVER is set".into()
+        }
+        Ok(_) => "this kernel's io_uring lacks operations that are needed".into(),
+    })
+}

@@ -1,0 +1,289 @@
+//! One binlog dump, from the request to the end of the connection.
+
+mod pump;
+
+use std::io;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::outbox::Outbox;
+use super::skip::Skipper;
+use super::stream::{Received, Stream};
+use super::{Session, locate};
+use crate::binlog::FIRST_EVENT;
+use crate::binlog::gtid::GtidSet;
+use crate::binlog::progress::LogOffset;
+use crate::client::wire::Wire;
+use crate::feed::{Feed, ReplicaVisit, Resume};
+use crate::filter::rewrite::{Rewriter, Style};
+use crate::filter::{Matcher, TableFilter};
+use crate::protocol::mysql::ProtocolError;
+use crate::protocol::mysql::dump::DumpRequest;
+use crate::protocol::mysql::reply::{self, ServerError};
+use crate::runtime;
+use crate::store::{Position, StoreError};
+use pump::Pump;
+
+const HEARTBEAT_PERIOD_MIN: Duration = Duration::from_millis(1);
+/// What MySQL's client library keeps of an error message.
+const MESSAGE_LEN_MAX: usize = 511;
+
+#[derive(Debug, thiserror::Error)]
+pub enum DumpError {
+    /// Sent as error 1236, on which a replica stops.
+    #[error("{0}")]
+    Fatal(String),
+    /// The connection just closes, so that the client comes again.
+    #[error("{0}")]
+    Temporary(StoreError),
+    #[error(transparent)]
+    Socket(#[from] io::Error),
+}
+
+impl From<StoreError> for DumpError {
+    fn from(error: StoreError) -> Self {
+        match error {
+            StoreError::Io { .. } => Self::Temporary(error),
+            StoreError::Removed(_) => Self::Fatal(format!(
+                "{error} before it was sent; reseed the client, and raise `retain_size` or \
+                 `retain_age`"
+            )),
+            _ => Self::Fatal(error.to_string()),
+        }
+    }
+}
+
+/// Who reads the stream, as far as that changes it.
+#[derive(Debug, Clone, Copy)]
+struct Reader {
+    is_mariadb: bool,
+    /// A MySQL replica, which finds its position by adding up event lengths.
+    counts_bytes: bool,
+    by_gtid: bool,
+    stops_at_end: bool,
+    /// The request's flag for ANNOTATE_ROWS on MariaDB, and for the newer heartbeat on MySQL.
+    wants_extras: bool,
+    heartbeat: Option<Duration>,
+}
+
+pub async fn serve(
+    session: &Session,
+    wire: Wire,
+    request: Result<DumpRequest, ProtocolError>,
+) -> io::Result<()> {
+    let Wire {
+        mut socket,
+        sequence,
+        ..
+    } = wire;
+    let closed = socket.closed();
+    let outbox = Outbox::new(socket, sequence, &session.core.send_buffers);
+    let checksum = session.variables.of_source("binlog_checksum");
+    let has_checksums = checksum.is_some_and(|name| name.eq_ignore_ascii_case("CRC32"));
+    let mut stream = Stream::new(
+        outbox,
+        session.core.catalog.identity.server_id,
+        has_checksums,
+    );
+    let mut pump = None;
+    let dump = async {
+        let request = request.map_err(|error| DumpError::Fatal(error.to_string()))?;
+        pump.insert(start(session, &request, &mut stream).await?)
+            .run(&mut stream)
+            .await
+    };
+    let outcome = runtime::race(dump, async {
+        closed.await;
+        Err(io::Error::from(io::ErrorKind::ConnectionAborted).into())
+    })
+    .await;
+    if let Some(Pump {
+        visit: Some(visit),
+        sent_until,
+        ..
+    }) = pump
+    {
+        tracing::info!("{session}: the replica has left");
+        let stored = Arc::clone(&session.subscription.stored);
+        if let Err(error) = runtime::offload(move || stored.end_visit(visit, sent_until)).await {
+            tracing::warn!("{session}: {error}");
+        }
+    }
+    match outcome {
+        Ok(()) => stream.outbox.payload(&reply::EOF),
+        Err(DumpError::Socket(error)) => return Err(error),
+        Err(DumpError::Temporary(error)) => tracing::error!("{session}: {error}"),
+        Err(DumpError::Fatal(message)) => {
+            tracing::error!(
+                "{session}: {}",
+                message.escape_debug().to_string().replace("\\'", "'")
+            );
+            let message = &message[..message.floor_char_boundary(MESSAGE_LEN_MAX)];
+            let error = ServerError::new(ServerError::CANNOT_READ_BINLOG, message);
+            stream.outbox.payload(&error.encode());
+        }
+    }
+    stream.outbox.flush().await
+}
+
+/// Finds the start, sends the stream's opening, and returns what sends the rest.
+async fn start<'a>(
+    session: &'a Session,
+    request: &DumpRequest,
+    stream: &mut Stream<'_>,
+) -> Result<Pump<'a>, DumpError> {
+    let (source, subscription) = (session.source(), &session.subscription);
+    let window = &session.core.windows[subscription.source];
+    let is_filtered = !session
+        .core
+        .matcher
+        .borrow()
+        .filter()
+        .is_unfiltered(subscription.index);
+    if is_filtered && session.program == "binrelay" {
+        return Err(DumpError::Fatal(
+            "a relay stores its source's files whole, so it cannot follow a filtered \
+             subscription; give it an unfiltered one"
+                .into(),
+        ));
+    }
+    let held = held_gtids(session, request)?;
+    let (position, at_event) = match &held {
+        Some(held) => (locate::by_gtids(source, window, held).await?, true),
+        None => locate::by_offset(source, window, (&request.file, request.offset)).await?,
+    };
+    let (file, reader) = (
+        &position.file,
+        reader(session, request, &position, held.is_some()),
+    );
+    if file.format.has_checksums && session.variables.of_source("binlog_checksum").is_none() {
+        return Err(DumpError::Fatal(
+            "the log has checksums, and the client has not said that it can read them; send \
+             SET @master_binlog_checksum = @@global.binlog_checksum first"
+                .into(),
+        ));
+    }
+    let is_inside = held.is_none() && request.offset > position.offset;
+    if !at_event && !(is_inside && reader.counts_bytes) {
+        return Err(DumpError::Fatal(format!(
+            "no event starts at {}:{}; the last transaction before it starts at {position}",
+            file.name, request.offset
+        )));
+    }
+
+    let mut feed = Feed::new(Rc::clone(window), Arc::clone(file), position.offset);
+    if held.is_some() {
+        // The head of the file goes first; the pump then jumps to the position.
+        feed.jump(FIRST_EVENT);
+        stream.begin_file(
+            file,
+            position.progress.transactions > file.before.transactions
+                || (reader.is_mariadb && held.as_ref().is_some_and(|held| !held.is_empty())),
+        );
+    } else if request.offset == FIRST_EVENT {
+        stream.begin_file(file, false);
+    } else {
+        stream.continue_file(file, request.offset);
+    }
+    stream.received = match is_inside {
+        false => Received::Nothing,
+        true if reader.counts_bytes => Received::Bytes(request.offset - position.offset),
+        true => Received::UpTo(request.offset),
+    };
+
+    let mut pump = Pump::new(session, reader, feed, position.log_offset());
+    pump.skipper = held.map(|held| Skipper::new(held, &position.progress.gtids));
+    let mut has_earlier_xa = false;
+    if session.is_replica() {
+        let resume = match is_inside {
+            true => Resume::Inside,
+            false if reader.is_mariadb && reader.by_gtid => Resume::Unknown,
+            false => Resume::AtStart,
+        };
+        let (stored, at) = (Arc::clone(&subscription.stored), position.log_offset());
+        let (server_id, prepared) = (request.server_id, position.progress.prepared.clone());
+        let visit;
+        (visit, has_earlier_xa) = runtime::offload(move || {
+            let visit = stored.begin_visit(server_id, at, resume)?;
+            let is_earlier = |at| stored.earlier_rules(visit, at).is_some();
+            Ok::<_, StoreError>((visit, prepared.values().any(|xa| is_earlier(xa.at))))
+        })
+        .await?;
+        pump.visit = Some(visit);
+        pump.first_filter = earlier_filter(session, visit, at).await?;
+        tracing::info!("{session}: replica {server_id} follows from {position}");
+    }
+    let pads_for = (reader.counts_bytes && !reader.by_gtid).then_some(request.server_id);
+    pump.rewriter = Rewriter::new(Style {
+        pads_for,
+        annotations: reader.wants_extras,
+    });
+    // Even with no filter now, the commit of an XA transaction that one emptied must be emptied.
+    pump.filters = is_filtered || has_earlier_xa || pump.first_filter.is_some();
+    Ok(pump)
+}
+
+/// What the client has, if it asks by GTID. MariaDB says so in a variable.
+fn held_gtids(session: &Session, request: &DumpRequest) -> Result<Option<GtidSet>, DumpError> {
+    let is_mariadb = session
+        .source()
+        .log
+        .end()
+        .is_some_and(|end| end.file.format.version.is_mariadb());
+    match (session.variables.get("slave_connect_state"), &request.gtids) {
+        (Some(state), None) if is_mariadb => state
+            .parse()
+            .map(Some)
+            .map_err(|error| DumpError::Fatal(format!("{error}"))),
+        (None, Some(held)) if !is_mariadb => Ok(Some(held.clone())),
+        (None, None) => Ok(None),
+        _ => Err(DumpError::Fatal(
+            "MySQL and MariaDB do not share GTIDs, and the source is of the other kind; follow \
+             by file and position"
+                .into(),
+        )),
+    }
+}
+
+fn reader(session: &Session, request: &DumpRequest, start: &Position, by_gtid: bool) -> Reader {
+    let is_mariadb = start.file.format.version.is_mariadb();
+    let period = session.variables.of_source("heartbeat_period");
+    let nanoseconds = period
+        .and_then(|period| period.parse::<f64>().ok())
+        .unwrap_or(0.0) as u64;
+    Reader {
+        is_mariadb,
+        counts_bytes: session.is_replica() && !is_mariadb,
+        by_gtid,
+        stops_at_end: request.stops_at_end(),
+        wants_extras: request.flags & DumpRequest::ANNOTATE_OR_HEARTBEAT_V2 != 0,
+        heartbeat: (nanoseconds > 0).then(|| {
+            Duration::from_nanos(nanoseconds).clamp(HEARTBEAT_PERIOD_MIN, super::IDLE_TIME_MAX)
+        }),
+    }
+}
+
+/// The filter under which the replica gets the transaction at `at`, unless it is the current one.
+/// The subscription is its only one.
+async fn earlier_filter(
+    session: &Session,
+    visit: ReplicaVisit,
+    at: LogOffset,
+) -> Result<Option<Matcher>, DumpError> {
+    let stored = Arc::clone(&session.subscription.stored);
+    let compile = move || {
+        stored
+            .earlier_rules(visit, at)
+            .map(|rules| TableFilter::compile(&[rules]))
+    };
+    let filter = runtime::offload(compile)
+        .await
+        .transpose()
+        .map_err(|error| {
+            DumpError::Fatal(format!(
+                "the filter that began this transaction is not valid: {error}"
+            ))
+        })?;
+    Ok(filter.map(|filter| Matcher::new(Arc::new(filter))))
+}

@@ -1,0 +1,177 @@
+//! Finds where a dump starts, and waits if the log is not there yet.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::dump::DumpError;
+use crate::binlog::FIRST_EVENT;
+use crate::binlog::gtid::{GtidSet, Uuid};
+use crate::client::{ClientError, Connection};
+use crate::feed::Window;
+use crate::runtime;
+use crate::serve::ServedSource;
+use crate::store::{Log, LogFile, Position};
+
+/// How often the source is asked again while the log is behind a client.
+const ASK_INTERVAL: Duration = Duration::from_secs(2);
+
+/// The position at or before `name:offset`, and whether an event starts at that very offset.
+pub async fn by_offset(
+    source: &ServedSource,
+    window: &Window,
+    (name, offset): (&str, u64),
+) -> Result<(Position, bool), DumpError> {
+    let log = &source.log;
+    let lacking = |why: &str| {
+        DumpError::Fatal(format!(
+            "cannot start at {name}:{offset}: {why}; {}",
+            holdings(log)
+        ))
+    };
+    if offset < FIRST_EVENT {
+        return Err(lacking("a file's first event is at offset 4"));
+    }
+    let mut source_lacks_it = false;
+    loop {
+        let files = log.files();
+        match find_file(&files, name) {
+            Some(file) if offset <= log.readable_len(file) => {
+                let (log, file) = (Arc::clone(log), Arc::clone(file));
+                let offset = if offset == FIRST_EVENT {
+                    file.body_start()
+                } else {
+                    offset
+                };
+                return Ok(runtime::offload(move || log.seek_offset(&file, offset)).await?);
+            }
+            Some(file) if file.sealed_len().is_some() => {
+                let len = log.readable_len(file);
+                return Err(lacking(&format!("that file ends at {len}")));
+            }
+            None if files
+                .first()
+                .is_some_and(|oldest| precedes(name, &oldest.name)) =>
+            {
+                return Err(lacking(
+                    "the relay does not have that file, or no longer has it",
+                ));
+            }
+            _ if source_lacks_it => return Err(lacking("the source does not have it either")),
+            _ => {}
+        }
+        let newest = files.last().map_or("", |file| &file.name);
+        let listing = ask(source, async |connection| connection.binlog_files().await).await;
+        source_lacks_it = listing.is_some_and(|listing| {
+            let from_newest = listing
+                .iter()
+                .position(|(file, _)| file == newest)
+                .unwrap_or(0);
+            !listing[from_newest..]
+                .iter()
+                .any(|(file, len)| file == name && offset <= *len)
+        });
+        let has_arrived =
+            || find_file(&log.files(), name).is_some_and(|file| offset <= log.readable_len(file));
+        if !source_lacks_it {
+            wait_until(window, has_arrived).await;
+        }
+    }
+}
+
+/// The position before the first transaction that `held` lacks, or the log's end.
+pub async fn by_gtids(
+    source: &ServedSource,
+    window: &Window,
+    held: &GtidSet,
+) -> Result<Position, DumpError> {
+    let log = &source.log;
+    let uuid = log
+        .server()
+        .and_then(|(_, server)| Uuid::parse(&server.uuid?));
+    let is_within = |executed: &GtidSet| executed.contains_all(&held.owed_to(uuid, executed));
+    let has_arrived = || log.end().is_some_and(|end| is_within(&end.progress.gtids));
+    // Streaming to a client that is ahead of the source would skip the transactions that the
+    // source is yet to give those numbers.
+    while !has_arrived() {
+        match ask(source, async |connection| connection.executed_gtids().await).await {
+            Some(executed) if is_within(&executed) => break,
+            Some(executed) if !has_arrived() => {
+                return Err(DumpError::Fatal(format!(
+                    "the client has transactions that the source does not; reseed it. The source \
+                     has '{executed}', and the client '{held}'"
+                )));
+            }
+            _ => wait_until(window, has_arrived).await,
+        }
+    }
+    let (seeker, wanted) = (Arc::clone(log), held.clone());
+    runtime::offload(move || seeker.seek_gtids(&wanted))
+        .await?
+        .ok_or_else(|| {
+            let before = log
+                .files()
+                .first()
+                .map(|file| file.before.gtids.to_string());
+            DumpError::Fatal(format!(
+                "the client needs transactions that the relay does not have, or no longer has; {}. \
+             They follow '{}', and the client has '{held}'",
+                holdings(log),
+                before.unwrap_or_default()
+            ))
+        })
+}
+
+/// An empty name means the oldest file. Like a server, this ignores a folder before the name.
+fn find_file<'a>(files: &'a [Arc<LogFile>], name: &str) -> Option<&'a Arc<LogFile>> {
+    match name.rsplit('/').next() {
+        None | Some("") => files.first(),
+        Some(name) => files.iter().rfind(|file| file.name == name),
+    }
+}
+
+fn precedes(name: &str, other: &str) -> bool {
+    fn parts(name: &str) -> Option<(&str, u64)> {
+        name.rsplit_once('.')
+            .and_then(|(stem, number)| Some((stem, number.parse().ok()?)))
+    }
+    matches!((parts(name), parts(other)), (Some(a), Some(b)) if a.0 == b.0 && a.1 < b.1)
+}
+
+/// What the log holds, and the remedy for a position that it does not.
+pub fn holdings(log: &Log) -> String {
+    let (Some(oldest), Some(end)) = (log.files().into_iter().next(), log.end()) else {
+        return "the relay's log is empty".into();
+    };
+    format!(
+        "the relay has {}:4 to {end}, so start there or reseed the client",
+        oldest.name
+    )
+}
+
+/// `None` if the source cannot tell now, in which case the client waits.
+async fn ask<T>(
+    source: &ServedSource,
+    question: impl AsyncFnOnce(&mut Connection) -> Result<T, ClientError>,
+) -> Option<T> {
+    let url = source.url.as_ref()?;
+    let answer = async {
+        let mut connection = Connection::open(url).await?;
+        let answer = question(&mut connection).await;
+        connection.close().await;
+        answer
+    };
+    let report = |error: &ClientError| {
+        tracing::debug!("source {}: cannot ask where it ends: {error}", source.name);
+    };
+    answer.await.inspect_err(report).ok()
+}
+
+/// Ends when `has_arrived` says so, or it is time to ask the source again.
+async fn wait_until(window: &Window, has_arrived: impl Fn() -> bool) {
+    let arrival = async {
+        while !has_arrived() {
+            window.wait_beyond(window.head()).await;
+        }
+    };
+    runtime::timeout(ASK_INTERVAL, arrival).await;
+}

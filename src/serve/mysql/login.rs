@@ -1,0 +1,159 @@
+//! The server's half of the handshake. The user name is the subscription's.
+
+use std::io;
+use std::net::SocketAddr;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use ring::rand::{SystemRandom, generate};
+use subtle::ConstantTimeEq;
+
+use super::Session;
+use super::answer::Variables;
+use crate::binlog::format::ServerVersion;
+use crate::client::wire::Wire;
+use crate::protocol::mysql::handshake::{self, AuthPlugin, Greeting, Login, Nonce, capability};
+use crate::protocol::mysql::reply::{self, ServerError};
+use crate::serve::{Core, ServedSource, ServedSubscription};
+
+const OFFERED: u32 =
+    capability::COMMON | capability::SSL | capability::CONNECT_WITH_DB | capability::LONG_AUTH_DATA;
+/// Connection attributes alone may take 64 KiB.
+const LOGIN_LEN_MAX: usize = 72 << 10;
+
+/// `None` if the client was refused, and told why.
+pub async fn accept(
+    core: Rc<Core>,
+    wire: &mut Wire,
+    peer: SocketAddr,
+    greets_as: usize,
+) -> io::Result<Option<Session>> {
+    match handshake(&core, wire, peer, greets_as).await? {
+        Ok((subscription, program)) => {
+            wire.send(&reply::OK).await?;
+            Ok(Some(Session {
+                core,
+                subscription,
+                peer,
+                program,
+                variables: Variables::default(),
+                asked_time: false,
+                registered: false,
+            }))
+        }
+        Err(refusal) => wire.send(&refusal.encode()).await.map(|()| None),
+    }
+}
+
+async fn handshake(
+    core: &Core,
+    wire: &mut Wire,
+    peer: SocketAddr,
+    greets_as: usize,
+) -> io::Result<Result<(Arc<ServedSubscription>, String), ServerError>> {
+    let catalog = &core.catalog;
+    let version = match served_version(&catalog.sources[greets_as]) {
+        Ok(version) => version,
+        Err(refusal) => return Ok(Err(refusal)),
+    };
+    let greeting = greeting(version)?;
+    wire.send(&greeting.encode()).await?;
+    let mut payload = wire.receive(LOGIN_LEN_MAX).await?;
+    if Login::is_ssl_request(&payload) {
+        wire.start_tls(catalog.tls.session()?).await?;
+        payload = wire.receive(LOGIN_LEN_MAX).await?;
+    }
+    let mut login = match Login::parse(&payload, OFFERED) {
+        Ok(login) => login,
+        Err(error) => return Ok(Err(ServerError::new(ServerError::BAD_HANDSHAKE, error.0))),
+    };
+    let plugin = login.plugin.unwrap_or(greeting.plugin);
+    // A client with another plugin has sent no usable proof, and waits to be asked.
+    if login.plugin != Some(greeting.plugin) && login.capabilities & capability::PLUGIN_AUTH != 0 {
+        wire.send(&plugin.switch_request(&greeting.nonce)).await?;
+        login.proof = wire.receive(LOGIN_LEN_MAX).await?;
+    }
+
+    let subscription = catalog.subscriptions.get(&login.user);
+    let refusal = match subscription.map(|subscription| &subscription.password) {
+        None => Some("there is no such subscription"),
+        Some(None) if peer.ip().to_canonical().is_loopback() => None,
+        Some(None) => Some("it has no password, so it accepts only loopback clients"),
+        Some(Some(password)) => {
+            let expected = plugin.proof(&greeting.nonce, password.expose());
+            let proof = if login.proof == [0] {
+                &[][..]
+            } else {
+                &login.proof
+            };
+            (!bool::from(expected.ct_eq(proof))).then_some("the password is wrong")
+        }
+    };
+    let (None, Some(subscription)) = (refusal, subscription) else {
+        // The client is not told which, so that it cannot find out names by trying.
+        let (user, cause) = (&login.user, refusal.unwrap_or_default());
+        tracing::warn!("refused the login of {user:?} from {peer}: {cause}");
+        let message = format!(
+            "Access denied for user '{user}'; log in with a subscription's name and password"
+        );
+        return Ok(Err(ServerError::new(ServerError::ACCESS_DENIED, message)));
+    };
+    if let Err(refusal) = check_source(&catalog.sources[subscription.source], &greeting) {
+        return Ok(Err(refusal));
+    }
+    if plugin == AuthPlugin::CachingSha2 && login.proof.len() > 1 {
+        wire.queue(&[handshake::AUTH_MORE_DATA, handshake::SHA2_ACCEPTED]);
+    }
+    Ok(Ok((Arc::clone(subscription), login.program)))
+}
+
+/// The source's version, which decides what clients ask and expect.
+pub fn served_version(source: &ServedSource) -> Result<String, ServerError> {
+    match (source.log.server(), source.log.end()) {
+        (Some((_, server)), Some(_)) if server.version.ends_with("-binrelay") => Ok(server.version),
+        (Some((_, server)), Some(_)) => Ok(format!("{}-binrelay", server.version)),
+        // Replicas try again after this code.
+        _ => Err(ServerError::new(
+            ServerError::TOO_MANY_CONNECTIONS,
+            format!(
+                "binrelay has not reached its source `{}` yet; see its log",
+                source.name
+            ),
+        )),
+    }
+}
+
+/// The greeting came before the login, so it may have named another source's version.
+fn check_source(source: &ServedSource, greeting: &Greeting) -> Result<(), ServerError> {
+    let version = ServerVersion::parse(&served_version(source)?);
+    if version.flavor == ServerVersion::parse(&greeting.version).flavor {
+        return Ok(());
+    }
+    let message = format!(
+        "this port greets as {}, and source `{1}` is another kind of server; set `listen` in \
+         [source.{1}] and connect there",
+        greeting.version, source.name
+    );
+    Err(ServerError::new(ServerError::NOT_SUPPORTED, message))
+}
+
+fn greeting(version: String) -> io::Result<Greeting> {
+    static CONNECTIONS: AtomicU32 = AtomicU32::new(1);
+    let random = generate::<Nonce>(&SystemRandom::new());
+    let random = random.map_err(|_| io::Error::other("the system has no randomness"))?;
+    let parsed = ServerVersion::parse(&version);
+    let has_sha2 = !parsed.is_mariadb() && parsed.number >= 80_000;
+    Ok(Greeting {
+        version,
+        connection_id: CONNECTIONS.fetch_add(1, Ordering::Relaxed),
+        // Clients read it as text.
+        nonce: random.expose().map(|byte| b'0' + byte % 64),
+        capabilities: OFFERED,
+        plugin: if has_sha2 {
+            AuthPlugin::CachingSha2
+        } else {
+            AuthPlugin::Native
+        },
+    })
+}

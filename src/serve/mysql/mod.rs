@@ -1,0 +1,106 @@
+//! The MySQL port: to a replica or a binlog client, the relay is a source.
+
+mod answer;
+mod dump;
+mod locate;
+mod login;
+mod outbox;
+mod select;
+mod skip;
+mod stream;
+
+use std::io;
+use std::net::SocketAddr;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use outbox::SendBuffers;
+
+use super::{Core, ServedSource, ServedSubscription};
+use crate::client::wire::Wire;
+use crate::protocol::mysql::command;
+use crate::protocol::mysql::dump::DumpRequest;
+use crate::protocol::mysql::reply::{self, ServerError};
+use crate::runtime::{self, Socket};
+use answer::Variables;
+
+const LOGIN_TIME_MAX: Duration = Duration::from_secs(10);
+/// MySQL's own `wait_timeout`. Clients keep a second connection for questions.
+const IDLE_TIME_MAX: Duration = Duration::from_secs(8 * 3600);
+/// Room for a GTID set with a quarter of a million gaps.
+const REQUEST_LEN_MAX: usize = 4 << 20;
+
+/// A connection that has logged in.
+struct Session {
+    core: Rc<Core>,
+    subscription: Arc<ServedSubscription>,
+    peer: SocketAddr,
+    /// The client's `program_name`.
+    program: String,
+    variables: Variables,
+    /// A replica asks for the time and registers; libraries do one of the two at most.
+    asked_time: bool,
+    registered: bool,
+}
+
+/// Serves one connection, whose greeting names the version of the source `greets_as`.
+pub async fn serve(core: Rc<Core>, socket: Socket, peer: SocketAddr, greets_as: usize) {
+    let mut wire = Wire::new(socket);
+    let login = runtime::timeout(
+        LOGIN_TIME_MAX,
+        login::accept(core, &mut wire, peer, greets_as),
+    );
+    if let Some(Ok(Some(session))) = login.await
+        && let Err(error) = session.serve(wire).await
+    {
+        tracing::debug!("{peer}: {error}");
+    }
+}
+
+impl Session {
+    fn source(&self) -> &ServedSource {
+        &self.core.catalog.sources[self.subscription.source]
+    }
+
+    fn is_replica(&self) -> bool {
+        self.program == "mysqld" || (self.asked_time && self.registered)
+    }
+
+    async fn serve(mut self, mut wire: Wire) -> io::Result<()> {
+        loop {
+            let request = runtime::timeout(IDLE_TIME_MAX, wire.receive(REQUEST_LEN_MAX)).await;
+            let request = request.ok_or(io::ErrorKind::TimedOut)??;
+            match request.split_first() {
+                None | Some((&command::QUIT, _)) => return Ok(()),
+                Some((&command::QUERY, text)) => match self.answer(text) {
+                    Ok(None) => wire.queue(&reply::OK),
+                    Ok(Some(result)) => result.encode(|payload| wire.queue(payload)),
+                    Err(error) => wire.queue(&error.encode()),
+                },
+                Some((&(command::PING | command::INIT_DB | command::RESET_CONNECTION), _)) => {
+                    wire.queue(&reply::OK);
+                }
+                Some((&command::REGISTER_REPLICA, _)) => {
+                    self.registered = true;
+                    wire.queue(&reply::OK);
+                }
+                Some((&(command::BINLOG_DUMP | command::BINLOG_DUMP_GTID), _)) => {
+                    return dump::serve(&self, wire, DumpRequest::parse(&request)).await;
+                }
+                Some((code, _)) => {
+                    let message = format!("binrelay does not know command {code:#04x}");
+                    wire.queue(&ServerError::new(ServerError::UNKNOWN_COMMAND, message).encode());
+                }
+            }
+            wire.flush().await?;
+            runtime::yield_now().await;
+        }
+    }
+}
+
+impl std::fmt::Display for Session {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "subscription {} ({})", self.subscription.name, self.peer)
+    }
+}

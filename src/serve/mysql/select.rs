@@ -1,0 +1,119 @@
+//! SELECT without tables: variables, literals and a few functions.
+
+use std::time::SystemTime;
+
+use super::Session;
+use super::answer::not_supported;
+use crate::protocol::mysql::reply::{Column, ResultSet, ServerError};
+use crate::sql::lexer::{Token, TokenKind};
+
+impl Session {
+    pub(super) fn select(
+        &mut self,
+        text: &[u8],
+        tokens: &[Token<'_>],
+    ) -> Result<ResultSet, ServerError> {
+        let tokens = match tokens {
+            [items @ .., limit, _] if limit.is("LIMIT") => items,
+            all => all,
+        };
+        let (mut columns, mut row) = (Vec::new(), Vec::new());
+        for item in split_list(tokens) {
+            let (expression, name) = match item {
+                [expression @ .., word, alias] if word.is("AS") => (expression, alias.text),
+                [first, .., last] => (item, &text[first.start..last.end()]),
+                [only] => (item, only.text),
+                [] => return Err(not_supported()),
+            };
+            let value = self.evaluate(expression)?;
+            let is_text = expression
+                .first()
+                .is_some_and(|token| token.kind == TokenKind::String);
+            columns.push(Column {
+                name: String::from_utf8_lossy(name).trim_matches('`').into(),
+                is_integer: !is_text && value.as_ref().is_some_and(|it| it.parse::<u64>().is_ok()),
+            });
+            row.push(value);
+        }
+        Ok(ResultSet {
+            columns,
+            rows: vec![row],
+        })
+    }
+
+    /// `None` is NULL.
+    pub(super) fn evaluate(
+        &mut self,
+        expression: &[Token<'_>],
+    ) -> Result<Option<String>, ServerError> {
+        match expression {
+            [token] if token.is("NULL") => Ok(None),
+            [token] if token.kind == TokenKind::String => Ok(string_value(token)),
+            [token] if token.kind == TokenKind::Number => {
+                Ok(Some(String::from_utf8_lossy(token.text).into_owned()))
+            }
+            [token] => match variable_name(token).ok_or_else(not_supported)? {
+                (name, false) => Ok(self.variables.get(&name).map(str::to_owned)),
+                // By this error replicas learn that there is no semi-synchronous replication.
+                (name, true) => self
+                    .system_variables()
+                    .remove(&name)
+                    .map(Some)
+                    .ok_or_else(|| {
+                        let message = format!("Unknown system variable '{name}'");
+                        ServerError::new(ServerError::UNKNOWN_VARIABLE, message)
+                    }),
+            },
+            [function, open, close] if open.is("(") && close.is(")") => self.call(function),
+            _ => Err(not_supported()),
+        }
+    }
+
+    fn call(&mut self, function: &Token<'_>) -> Result<Option<String>, ServerError> {
+        match &function.text.to_ascii_uppercase()[..] {
+            b"UNIX_TIMESTAMP" => {
+                self.asked_time = true;
+                Ok(SystemTime::UNIX_EPOCH
+                    .elapsed()
+                    .ok()
+                    .map(|time| time.as_secs().to_string()))
+            }
+            b"VERSION" => Ok(self.system_variables().remove("version")),
+            b"USER" | b"CURRENT_USER" => Ok(Some(format!(
+                "{}@{}",
+                self.subscription.name,
+                self.peer.ip()
+            ))),
+            // Canal names itself with `uuid()`, and nothing here reads that name.
+            b"DATABASE" | b"UUID" => Ok(None),
+            _ => Err(not_supported()),
+        }
+    }
+}
+
+/// Splits at commas. Those inside brackets split too, which leaves parts that nothing accepts.
+pub fn split_list<'t, 'a>(tokens: &'t [Token<'a>]) -> impl Iterator<Item = &'t [Token<'a>]> {
+    tokens.split(|token| token.is(","))
+}
+
+/// A variable's name in lower case without its scope, and whether it is a system variable.
+pub fn variable_name(token: &Token<'_>) -> Option<(String, bool)> {
+    let text = String::from_utf8_lossy(token.text).to_ascii_lowercase();
+    let name = text
+        .strip_prefix('@')
+        .filter(|_| token.kind == TokenKind::Variable)?;
+    Some(match name.strip_prefix('@') {
+        Some(system) => (system.rsplit('.').next()?.to_owned(), true),
+        None => (name.trim_matches(['`', '\'', '"']).to_owned(), false),
+    })
+}
+
+/// The text of a string. Clients escape nothing here but `_` in patterns.
+pub fn string_value(token: &Token<'_>) -> Option<String> {
+    match (token.kind, token.text) {
+        (TokenKind::String, [_, inner @ .., _]) => {
+            Some(String::from_utf8_lossy(inner).replace("\\_", "_"))
+        }
+        _ => None,
+    }
+}

@@ -1,0 +1,175 @@
+//! The stream as one client sees it: the events that frame it, and where the client thinks it is.
+
+use std::sync::Arc;
+
+use super::outbox::Outbox;
+use crate::binlog::FIRST_EVENT;
+use crate::binlog::batch::{Batch, Entry};
+use crate::binlog::build::Stamp;
+use crate::binlog::event::{Event, Kind};
+use crate::binlog::reader::put_packed;
+use crate::filter::rewrite::EventSink;
+use crate::store::LogFile;
+
+/// What a client that resumes inside a transaction already has of it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Received {
+    Nothing,
+    /// A MySQL replica has counted this many bytes of what it was sent.
+    Bytes(u64),
+    /// Others have the events that end up to this offset.
+    UpTo(u64),
+    /// The count ended inside an event, so it is not of this stream.
+    Mismatch,
+}
+
+pub struct Stream<'a> {
+    pub outbox: Outbox<'a>,
+    pub received: Received,
+    server_id: u32,
+    /// Whether the client expects a checksum on the next event.
+    has_checksums: bool,
+    /// The client's idea of its file, which changes at a ROTATE before the next file exists.
+    file_name: String,
+    has_rotated: bool,
+    /// The offset that the client was last told, and the outbox's count of bytes then.
+    told: (u64, u64),
+    scratch: Vec<u8>,
+}
+
+impl<'a> Stream<'a> {
+    pub fn new(outbox: Outbox<'a>, server_id: u32, has_checksums: bool) -> Self {
+        Self {
+            outbox,
+            received: Received::Nothing,
+            server_id,
+            has_checksums,
+            file_name: String::new(),
+            has_rotated: false,
+            told: (0, 0),
+            scratch: Vec::new(),
+        }
+    }
+
+    fn stamp(&self) -> Stamp {
+        Stamp::unplaced(self.server_id, self.has_checksums)
+    }
+
+    fn made(&mut self, write: impl FnOnce(Stamp, &mut Vec<u8>)) {
+        write(self.stamp(), &mut self.scratch);
+        self.outbox.event(&self.scratch);
+    }
+
+    /// Opens `file` at its start. `is_resumed` if the client may have some of its transactions.
+    pub fn begin_file(&mut self, file: &Arc<LogFile>, is_resumed: bool) {
+        match is_resumed {
+            true => self.enter(file, FIRST_EVENT, &file.format.resumed_event(true)),
+            false => self.enter(file, FIRST_EVENT, file.format.event().bytes()),
+        }
+        self.told.0 = file.body_start();
+    }
+
+    /// Tells the client that what follows lies at `offset` of `file`.
+    pub fn continue_file(&mut self, file: &Arc<LogFile>, offset: u64) {
+        self.enter(file, offset, &file.format.resumed_event(false));
+    }
+
+    fn enter(&mut self, file: &LogFile, offset: u64, format_event: &[u8]) {
+        self.made(|stamp, out| stamp.fake_rotate(out, &file.name, offset));
+        self.outbox.event(format_event);
+        self.file_name.clone_from(&file.name);
+        (self.has_checksums, self.has_rotated) = (file.format.has_checksums, false);
+        self.told = (offset, self.outbox.event_bytes);
+    }
+
+    /// Notes a ROTATE from the log that has been sent.
+    pub fn rotated(&mut self, event: Event<'_>) {
+        if let Ok((offset, name)) = event.rotate_target() {
+            self.file_name = String::from_utf8_lossy(name).into_owned();
+            (self.told, self.has_rotated) = ((offset, self.outbox.event_bytes), true);
+        }
+    }
+
+    /// The offset at which a replica that adds up event lengths now stands.
+    pub fn counted_offset(&self) -> u64 {
+        self.told.0 + (self.outbox.event_bytes - self.told.1)
+    }
+
+    /// A replica stops at a heartbeat that is behind its own position or in another file.
+    pub fn heartbeat(&mut self, offset: u64, knows_v2: bool) {
+        let offset = if self.has_rotated {
+            self.told.0
+        } else {
+            offset
+        };
+        let name = std::mem::take(&mut self.file_name);
+        self.made(|stamp, out| match knows_v2 && offset > u32::MAX.into() {
+            false => stamp.ending_at(offset).heartbeat(out, &name),
+            true => stamp
+                .ending_at(offset)
+                .event(out, Kind::HEARTBEAT_V2, 0, |body| {
+                    body.push(1);
+                    put_packed(body, name.len() as u64);
+                    body.extend(name.bytes());
+                    body.extend(
+                        [2, 9, 0xfe]
+                            .into_iter()
+                            .chain(offset.to_le_bytes())
+                            .chain([0]),
+                    );
+                }),
+        });
+        self.file_name = name;
+        self.told = (offset, self.outbox.event_bytes);
+    }
+
+    /// Tells a MariaDB client that the transactions up to `offset` were skipped.
+    pub fn skipped_to(&mut self, offset: u64) {
+        self.made(|stamp, out| {
+            let flags = crate::binlog::event::flag::ARTIFICIAL;
+            // An empty list: its count, and the padding that servers add.
+            stamp
+                .ending_at(offset)
+                .event(out, Kind::MARIADB_GTID_LIST, flags, |body| {
+                    body.extend([0; 6]);
+                });
+        });
+    }
+
+    /// Whether the client lacks an event of `len` bytes that ends at `end`, modulo 4 GiB.
+    #[cold]
+    fn lacks(&mut self, len: usize, end: u32) -> bool {
+        match self.received {
+            Received::Nothing => return true,
+            Received::Bytes(count) => {
+                self.received = match count.checked_sub(len as u64) {
+                    Some(0) => Received::Nothing,
+                    Some(left) => Received::Bytes(left),
+                    None => Received::Mismatch,
+                };
+            }
+            Received::UpTo(offset) => return end.wrapping_sub(offset as u32).cast_signed() > 0,
+            Received::Mismatch => {}
+        }
+        false
+    }
+}
+
+impl EventSink for Stream<'_> {
+    #[inline]
+    fn original(&mut self, batch: &Batch, entry: &Entry) {
+        if self.received == Received::Nothing
+            || self.lacks(batch.event(entry).len(), batch.end_of(entry) as u32)
+        {
+            self.outbox.stored_event(batch, entry);
+        }
+    }
+
+    #[inline]
+    fn copy(&mut self, event: &[u8]) {
+        let end = || Event::whole(event, false).map_or(0, |event| event.log_pos());
+        if self.received == Received::Nothing || self.lacks(event.len(), end()) {
+            self.outbox.event(event);
+        }
+    }
+}

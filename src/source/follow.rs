@@ -1,0 +1,173 @@
+//! One connection's binlog stream: first proof that it continues the log, then new events.
+
+use std::convert::Infallible;
+use std::time::{Duration, Instant};
+
+use bytes::{Buf, Bytes};
+
+use super::{Ingest, IngestError};
+use crate::binlog::event::Event;
+use crate::binlog::format::Format;
+use crate::binlog::gtid::GtidSet;
+use crate::binlog::{FIRST_EVENT, gtid_event};
+use crate::client::BinlogStream;
+use crate::protocol::mysql::ProtocolError;
+use crate::protocol::mysql::dump::DumpItem;
+
+/// The least time between two rereadings of the source's variables.
+const REFRESH_INTERVAL: Duration = Duration::from_secs(1);
+
+/// The head of a file, as far as it has arrived.
+pub(super) struct FileHead {
+    pub name: String,
+    pub format: Format,
+    pub gtids: GtidSet,
+    /// The events that came with it.
+    pub events: Bytes,
+}
+
+impl FileHead {
+    /// Reads on from the fake ROTATE that named the file.
+    pub async fn read(stream: &mut BinlogStream, name: String) -> Result<Self, IngestError> {
+        let (name, format) = read_format(stream, name).await?;
+        let mut head = Self {
+            name,
+            format,
+            gtids: GtidSet::default(),
+            events: Bytes::new(),
+        };
+        // From 5.6 on, the server writes the GTIDs before a file along with its description.
+        let mut expected = if head.format.version.number >= 50_605 {
+            2
+        } else {
+            0
+        };
+        while expected > 0
+            && let DumpItem::Events(more) = stream.next().await?
+        {
+            let mut rest = &more[..];
+            while expected > 0
+                && let Ok(Some(event)) = Event::first(rest, head.format.has_checksums)
+            {
+                rest = &rest[event.len()..];
+                let gtids = event
+                    .verify_checksum()
+                    .and_then(|()| gtid_event::starting_set(event));
+                let gtids = gtids.map_err(ProtocolError::from)?;
+                // Only MariaDB's notice of encryption can come between them.
+                let is_notice = event.kind() == crate::binlog::event::Kind::START_ENCRYPTION;
+                expected = if is_notice { expected - 1 } else { 0 };
+                head.gtids = gtids.unwrap_or_default();
+            }
+            head.events = [&head.events[..], &more[..]].concat().into();
+        }
+        Ok(head)
+    }
+}
+
+async fn read_format(
+    stream: &mut BinlogStream,
+    mut name: String,
+) -> Result<(String, Format), IngestError> {
+    loop {
+        match stream.next().await? {
+            DumpItem::Format(event) => {
+                return Ok((name, Format::parse(&event).map_err(ProtocolError::from)?));
+            }
+            DumpItem::File(next) => name = next,
+            DumpItem::Heartbeat => {}
+            _ => return Err(ProtocolError("a file has no format description".into()).into()),
+        }
+    }
+}
+
+impl Ingest {
+    /// Follows a stream that was asked for from `offset` of the last file, or of the first to be.
+    pub(super) async fn follow(
+        &mut self,
+        mut stream: BinlogStream,
+        offset: u64,
+        followed: &mut bool,
+    ) -> Result<Infallible, IngestError> {
+        if self.intake.writer().last_transaction().is_some() {
+            let new_events = self.verify(&mut stream, offset).await?;
+            self.intake.append(new_events)?;
+        }
+        let resumed_at = self.intake.writer().committed();
+        let (mut refreshed, mut refresh_due) = (Instant::now(), false);
+        loop {
+            match stream.next().await? {
+                DumpItem::Events(events) => self.intake.append(events)?,
+                DumpItem::File(name) => {
+                    let head = FileHead::read(&mut stream, name).await?;
+                    // A change of `gtid_mode` starts a new file.
+                    refresh_due = *followed && !head.format.version.is_mariadb();
+                    self.intake
+                        .begin_file(&head.name, head.format, &head.gtids)?;
+                    self.intake.append(head.events)?;
+                }
+                DumpItem::Heartbeat if !*followed => self.announce(followed),
+                DumpItem::Heartbeat => {}
+                _ => return Err(ProtocolError("the binlog stream ended".into()).into()),
+            }
+            if !*followed && self.intake.writer().committed() > resumed_at {
+                self.announce(followed);
+            }
+            if refresh_due && refreshed.elapsed() >= REFRESH_INTERVAL {
+                (refreshed, refresh_due) = (Instant::now(), false);
+                match self.connect().await {
+                    Ok(connection) => connection.close().await,
+                    Err(error) => tracing::warn!("source {}: {error}", self.settings.name),
+                }
+            }
+        }
+    }
+
+    fn announce(&self, followed: &mut bool) {
+        *followed = true;
+        if let Some(end) = self.intake.writer().log().end() {
+            tracing::info!(
+                "source {}: following {} at {end}",
+                self.settings.name,
+                self.settings.url
+            );
+        }
+    }
+
+    /// Compares the stream with the log from `offset` to its end, and returns the events beyond.
+    async fn verify(&self, stream: &mut BinlogStream, offset: u64) -> Result<Bytes, IngestError> {
+        let writer = self.intake.writer();
+        let (name, format) = read_format(stream, String::new()).await?;
+        let Some((file, _)) = writer.last_transaction() else {
+            return Ok(Bytes::new());
+        };
+        let (theirs, ours) = (format.event(), file.format.event());
+        if name != file.name
+            || (theirs.timestamp(), theirs.server_id()) != (ours.timestamp(), ours.server_id())
+        {
+            return Err(self.diverged(format!("its {} is another file of that name", file.name)));
+        }
+        let end = writer.committed().offset;
+        let mut at = if offset == FIRST_EVENT {
+            file.body_start()
+        } else {
+            offset
+        };
+        let mut events = Bytes::new();
+        while at < end {
+            let DumpItem::Events(more) = stream.next().await? else {
+                let cause = format!("its {} ends at {at}, and ours at {end}", file.name);
+                return Err(self.diverged(cause));
+            };
+            events = more;
+            let len = (end - at).min(events.len() as u64) as usize;
+            if !writer.holds(at, &events[..len])? {
+                let cause = format!("its {} differs from ours after offset {at}", file.name);
+                return Err(self.diverged(cause));
+            }
+            events.advance(len);
+            at += len as u64;
+        }
+        Ok(events)
+    }
+}

@@ -1,0 +1,66 @@
+//! Where new events enter: each is written to the log, and then published to the cores.
+
+use bytes::{Buf, Bytes};
+
+use crate::binlog::format::Format;
+use crate::binlog::gtid::GtidSet;
+use crate::feed::Publisher;
+use crate::store::{LogWriter, ServerIdentity, StoreError};
+
+/// Its methods block on the disk, so each source has a thread of its own.
+pub struct Intake {
+    writer: LogWriter,
+    publisher: Publisher,
+    /// Called when a file has been sealed.
+    on_rotation: Box<dyn Fn() + Send>,
+}
+
+impl Intake {
+    pub fn new(
+        writer: LogWriter,
+        publisher: Publisher,
+        on_rotation: impl Fn() + Send + 'static,
+    ) -> Self {
+        Self {
+            writer,
+            publisher,
+            on_rotation: Box::new(on_rotation),
+        }
+    }
+
+    pub fn writer(&self) -> &LogWriter {
+        &self.writer
+    }
+
+    pub fn describe_server(&mut self, server: ServerIdentity) -> Result<(), StoreError> {
+        self.writer.describe_server(server)
+    }
+
+    pub fn cut_unfinished(&mut self) -> Result<(), StoreError> {
+        self.publisher.void_unfinished();
+        self.publisher.publish(self.writer.committed(), None);
+        self.writer.cut_unfinished()
+    }
+
+    pub fn begin_file(
+        &mut self,
+        name: &str,
+        format: Format,
+        gtids: &GtidSet,
+    ) -> Result<(), StoreError> {
+        self.writer.begin_file(name, format, gtids)?;
+        self.publisher.publish(self.writer.committed(), None);
+        (self.on_rotation)();
+        Ok(())
+    }
+
+    /// `events` must all be whole.
+    pub fn append(&mut self, mut events: Bytes) -> Result<(), StoreError> {
+        while !events.is_empty() {
+            let batch = self.writer.append(&events)?;
+            events.advance(batch.bytes().len());
+            self.publisher.publish(self.writer.committed(), Some(batch));
+        }
+        Ok(())
+    }
+}

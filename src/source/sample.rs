@@ -1,0 +1,188 @@
+//! A made-up MySQL 8 server with a few busy tables, for the demo and for tests without a server.
+
+use bytes::Bytes;
+
+use super::Intake;
+use crate::binlog::build::Stamp;
+use crate::binlog::event::Kind;
+use crate::binlog::format::Format;
+use crate::binlog::gtid::{GtidSet, Uuid};
+use crate::binlog::reader::put_packed;
+use crate::binlog::table::STATEMENT_END;
+use crate::binlog::{FIRST_EVENT, Malformed};
+use crate::store::{ServerIdentity, StoreError};
+
+const VERSION: &str = "8.0.36";
+const UUID: Uuid = Uuid(*b"binrelay sample!");
+const SERVER_ID: u32 = 1;
+
+/// The fixed part of each event type's body, from type 1 on.
+const POST_HEADER_LENS: [u8; 41] = [
+    0, 13, 0, 8, 0, 0, 0, 0, 4, 0, 4, 0, 0, 0, 98, 0, 4, 26, 8, 0, 0, 0, 8, 8, 8, 2, 0, 0, 0, 10,
+    10, 10, 42, 42, 0, 18, 52, 0, 10, 40, 0,
+];
+
+/// Each has the columns `id` and `note`.
+const TABLES: [(&str, &str); 4] = [
+    ("shop", "orders"),
+    ("shop", "audit"),
+    ("shop", "products"),
+    ("crm", "people"),
+];
+
+/// The inserts of each kind of transaction: an index into [`TABLES`], and the note.
+const SCRIPT: [&[(usize, &str)]; 4] = [
+    &[(0, "two teapots"), (1, "order placed")],
+    &[(3, "a new customer")],
+    &[(2, "a blue kettle"), (1, "product added")],
+    &[(3, "a returning customer"), (0, "one kettle")],
+];
+
+/// Writes the events of one binlog file.
+pub struct Sample {
+    /// Given to the next events, in seconds since 1970.
+    pub timestamp: u32,
+    format: Format,
+    offset: u64,
+    transactions: u64,
+    written: Vec<u8>,
+    event: Vec<u8>,
+}
+
+impl Sample {
+    /// A file that so far creates the tables.
+    pub fn new(timestamp: u32) -> Result<Self, Malformed> {
+        let mut event = Vec::new();
+        let stamp = Stamp {
+            timestamp,
+            ..Stamp::unplaced(SERVER_ID, true)
+        }
+        .ending_at(126);
+        stamp.event(&mut event, Kind::FORMAT_DESCRIPTION, 0, |body| {
+            body.extend(4u16.to_le_bytes());
+            body.extend(VERSION.bytes().chain(std::iter::repeat(0)).take(50));
+            body.extend([0, 0, 0, 0, 19]);
+            body.extend(POST_HEADER_LENS);
+            body.push(1);
+        });
+        let (format, offset) = (Format::parse(&event)?, FIRST_EVENT + event.len() as u64);
+        let mut sample = Self {
+            timestamp,
+            format,
+            offset,
+            transactions: 0,
+            written: vec![],
+            event,
+        };
+        sample.add(|stamp, out| {
+            stamp.event(out, Kind::PREVIOUS_GTIDS, 0, |body| {
+                GtidSet::default().encode(body)
+            });
+        });
+        for database in ["shop", "crm"] {
+            sample.begin(&format!("CREATE DATABASE {database}"));
+        }
+        for (database, table) in TABLES {
+            let columns = "id BIGINT PRIMARY KEY, note VARCHAR(60) CHARSET utf8mb4 NOT NULL";
+            sample.begin(&format!("CREATE TABLE {database}.{table} ({columns})"));
+        }
+        Ok(sample)
+    }
+
+    pub fn format(&self) -> &Format {
+        &self.format
+    }
+
+    /// Makes this file the first of an empty log.
+    pub fn begin_log(&self, intake: &mut Intake) -> Result<(), StoreError> {
+        let variables = [
+            ("binlog_format", "ROW"),
+            ("binlog_row_image", "FULL"),
+            ("binlog_row_metadata", "FULL"),
+            ("gtid_mode", "ON"),
+            ("version_comment", "binrelay sample"),
+        ];
+        intake.describe_server(ServerIdentity {
+            server_id: SERVER_ID,
+            uuid: Some(UUID.to_string()),
+            version: VERSION.into(),
+            variables: variables
+                .map(|(name, value)| (name.into(), value.into()))
+                .into(),
+        })?;
+        intake.begin_file("sample.000001", self.format.clone(), &GtidSet::default())
+    }
+
+    /// The events written since the last call.
+    pub fn take(&mut self) -> Bytes {
+        std::mem::take(&mut self.written).into()
+    }
+
+    pub fn add_transaction(&mut self) {
+        self.begin("BEGIN");
+        let id = self.transactions;
+        for &(table, note) in SCRIPT[id as usize % SCRIPT.len()] {
+            let table_id = &(100 + table as u64).to_le_bytes()[..6];
+            self.add(|stamp, out| {
+                stamp.event(out, Kind::TABLE_MAP, 0, |body| {
+                    table_map(body, table_id, table)
+                });
+            });
+            self.add(|stamp, out| {
+                stamp.event(out, Kind::WRITE_ROWS, 0, |body| {
+                    body.extend(table_id);
+                    body.extend(STATEMENT_END.to_le_bytes());
+                    body.extend([2, 0, 2, 0b11, 0]); // no extra data; both columns; no NULLs
+                    body.extend(id.to_le_bytes());
+                    body.push(note.len() as u8);
+                    body.extend(note.bytes());
+                });
+            });
+        }
+        self.add(|stamp, out| stamp.xid(out, id));
+    }
+
+    fn begin(&mut self, statement: &str) {
+        self.transactions += 1;
+        let number = self.transactions;
+        self.add(|stamp, out| {
+            stamp.event(out, Kind::GTID, 0, |body| {
+                body.push(0);
+                body.extend(UUID.0);
+                body.extend(number.to_le_bytes());
+                body.push(2); // a logical clock follows
+                body.extend([number - 1, number].into_iter().flat_map(u64::to_le_bytes));
+            });
+        });
+        self.add(|stamp, out| stamp.query(out, b"", statement.as_bytes()));
+    }
+
+    /// `write` runs twice, since an event states where it ends.
+    fn add(&mut self, write: impl Fn(Stamp, &mut Vec<u8>)) {
+        let stamp = Stamp {
+            timestamp: self.timestamp,
+            ..Stamp::unplaced(SERVER_ID, true)
+        };
+        write(stamp, &mut self.event);
+        self.offset += self.event.len() as u64;
+        write(stamp.ending_at(self.offset), &mut self.event);
+        self.written.extend_from_slice(&self.event);
+    }
+}
+
+fn table_map(body: &mut Vec<u8>, table_id: &[u8], table: usize) {
+    body.extend(table_id);
+    body.extend([1, 0]);
+    for name in <[&str; 2]>::from(TABLES[table]) {
+        body.push(name.len() as u8);
+        body.extend(name.bytes().chain([0]));
+    }
+    body.extend([2, 8, 15, 2, 240, 0, 0]); // BIGINT, and VARCHAR of 240 bytes; neither nullable
+    let signedness: (u8, &[u8]) = (1, &[0]);
+    let (charset, names, key) = ((2, &[45][..]), (4, &b"\x02id\x04note"[..]), (8, &[0][..]));
+    for (field, value) in [signedness, charset, names, key] {
+        body.push(field);
+        put_packed(body, value.len() as u64);
+        body.extend(value);
+    }
+}

@@ -1,0 +1,140 @@
+//! Small state files: versioned, checksummed and replaced atomically.
+//!
+//! The first line is `binrelay KIND VERSION CRC32`; the rest is JSON, which the checksum covers.
+
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::Path;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::{At, StoreError};
+
+pub trait State: Serialize + DeserializeOwned {
+    const KIND: &str;
+    const VERSION: u32;
+}
+
+/// `None` if the file does not exist.
+pub fn load<T: State>(path: &Path) -> Result<Option<T>, StoreError> {
+    let bytes = match fs::read(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+        outcome => outcome.at(path)?,
+    };
+    let damaged = |cause: String| StoreError::DamagedState {
+        path: path.to_owned(),
+        cause,
+    };
+    let (header, body) = bytes.split_at(memchr::memchr(b'\n', &bytes).map_or(0, |end| end + 1));
+    let header = String::from_utf8_lossy(header);
+    let mut fields = header.split_whitespace();
+    let version = (fields.next() == Some("binrelay") && fields.next() == Some(T::KIND))
+        .then(|| fields.next()?.parse::<u32>().ok())
+        .flatten()
+        .ok_or_else(|| damaged(format!("it does not start as a `{}` file does", T::KIND)))?;
+    if version > T::VERSION {
+        let path = path.to_owned();
+        return Err(StoreError::NewerFormat {
+            path,
+            found: version,
+            known: T::VERSION,
+        });
+    }
+    if fields.next() != Some(&format!("{:08x}", crc32fast::hash(body))) {
+        return Err(damaged("its checksum does not match".into()));
+    }
+    serde_json::from_slice(body)
+        .map(Some)
+        .map_err(|error| damaged(error.to_string()))
+}
+
+pub fn save<T: State>(path: &Path, state: &T) -> Result<(), StoreError> {
+    let mut body = serde_json::to_vec(state)
+        .map_err(io::Error::other)
+        .at(path)?;
+    body.push(b'\n');
+    let header = format!(
+        "binrelay {} {} {:08x}\n",
+        T::KIND,
+        T::VERSION,
+        crc32fast::hash(&body)
+    );
+    replace(path, &[header.as_bytes(), &body].concat())
+}
+
+/// After a crash the file has either its old contents or `bytes`.
+pub fn replace(path: &Path, bytes: &[u8]) -> Result<(), StoreError> {
+    let temporary = path.with_added_extension("new");
+    let mut file = private_file()
+        .truncate(true)
+        .open(&temporary)
+        .at(&temporary)?;
+    file.write_all(bytes)
+        .and_then(|()| file.sync_all())
+        .at(&temporary)?;
+    fs::rename(&temporary, path).at(path)?;
+    sync_parent(path)
+}
+
+/// Options that create a file for its owner alone.
+pub(super) fn private_file() -> fs::OpenOptions {
+    let mut options = File::options();
+    options.read(true).write(true).create(true).mode(0o600);
+    options
+}
+
+/// Creates a folder and its parents, durably and for their owner alone.
+pub fn create_folder(path: &Path) -> Result<(), StoreError> {
+    if path.as_os_str().is_empty() || path.is_dir() {
+        return Ok(());
+    }
+    path.parent().map_or(Ok(()), create_folder)?;
+    DirBuilder::new()
+        .mode(0o700)
+        .recursive(true)
+        .create(path)
+        .at(path)?;
+    sync_parent(path)
+}
+
+pub(super) fn sync_parent(path: &Path) -> Result<(), StoreError> {
+    let parent = path
+        .parent()
+        .filter(|parent| !parent.as_os_str().is_empty());
+    let parent = parent.unwrap_or(Path::new("."));
+    File::open(parent)
+        .and_then(|folder| folder.sync_all())
+        .at(parent)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    impl State for Vec<u32> {
+        const KIND: &str = "numbers";
+        const VERSION: u32 = 1;
+    }
+
+    #[test]
+    fn damage_and_newer_versions_are_refused() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("state");
+        assert_eq!(load::<Vec<u32>>(&path).unwrap(), None);
+        save(&path, &vec![1, 2]).unwrap();
+        assert_eq!(load(&path).unwrap(), Some(vec![1, 2]));
+
+        let text = fs::read_to_string(&path).unwrap();
+        for (from, to, complaint) in [
+            ("[1,2]", "[1,3]", "checksum does not match"),
+            ("numbers 1", "numbers 2", "format version 2"),
+            (&text, "", "does not start as"),
+        ] {
+            fs::write(&path, text.replace(from, to)).unwrap();
+            let error = load::<Vec<u32>>(&path).unwrap_err().to_string();
+            assert!(error.contains(complaint), "{error}");
+        }
+    }
+}

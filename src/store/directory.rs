@@ -1,0 +1,106 @@
+//! The top of the data directory: its lock, its format version and the relay's identity.
+
+use std::fs::{self, File, TryLockError};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use ring::rand::{SystemRandom, generate};
+use serde::{Deserialize, Serialize};
+
+use super::control::{self, State};
+use super::{At, StoreError};
+use crate::binlog::gtid::Uuid;
+
+/// What the relay calls itself towards sources and replicas. Made once, at random.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct RelayIdentity {
+    pub server_id: u32,
+    pub uuid: String,
+}
+
+/// The version of this file is that of the whole directory.
+impl State for RelayIdentity {
+    const KIND: &str = "data";
+    const VERSION: u32 = 1;
+}
+
+impl RelayIdentity {
+    fn generate() -> io::Result<Self> {
+        let random = generate::<[u8; 20]>(&SystemRandom::new());
+        let [a, b, c, d, mut uuid @ ..] = random
+            .map_err(|_| io::Error::other("the system has no randomness"))?
+            .expose();
+        (uuid[6], uuid[8]) = (uuid[6] & 0x0f | 0x40, uuid[8] & 0x3f | 0x80);
+        // Far above the ids that people choose, and positive for clients with signed integers.
+        let server_id = u32::from_le_bytes([a, b, c, d]) >> 2 | 1 << 30;
+        Ok(Self {
+            server_id,
+            uuid: Uuid(uuid).to_string(),
+        })
+    }
+}
+
+pub struct DataDir {
+    path: PathBuf,
+    identity: RelayIdentity,
+    _lock: File,
+}
+
+impl DataDir {
+    pub fn open(path: &Path) -> Result<Self, StoreError> {
+        control::create_folder(path)?;
+        let lock_path = path.join("lock");
+        let lock = control::private_file().open(&lock_path).at(&lock_path)?;
+        match lock.try_lock() {
+            Ok(()) => {}
+            Err(TryLockError::WouldBlock) => return Err(StoreError::InUse(path.to_owned())),
+            Err(TryLockError::Error(error)) => return Err(error).at(&lock_path),
+        }
+        let identity_path = path.join("relay.state");
+        let identity = match control::load(&identity_path)? {
+            Some(identity) => identity,
+            None => {
+                let identity = RelayIdentity::generate().at(&identity_path)?;
+                control::save(&identity_path, &identity)?;
+                identity
+            }
+        };
+        Ok(Self {
+            path: path.to_owned(),
+            identity,
+            _lock: lock,
+        })
+    }
+
+    pub fn identity(&self) -> &RelayIdentity {
+        &self.identity
+    }
+
+    pub fn source_folder(&self, source: &str) -> PathBuf {
+        self.path.join("sources").join(source)
+    }
+
+    /// Inside its source's folder, since its positions mean nothing in another log.
+    pub fn subscription_folder(&self, source: &str, subscription: &str) -> PathBuf {
+        self.source_folder(source)
+            .join("subscriptions")
+            .join(subscription)
+    }
+
+    /// The relay's own certificate and key in PEM, which `make` supplies on first use.
+    pub fn certificate(
+        &self,
+        make: impl FnOnce() -> io::Result<(String, String)>,
+    ) -> Result<(Vec<u8>, Vec<u8>), StoreError> {
+        let folder = self.path.join("tls");
+        let (certificate_path, key_path) = (folder.join("certificate.pem"), folder.join("key.pem"));
+        if !certificate_path.exists() {
+            control::create_folder(&folder)?;
+            let (certificate, key) = make().at(&certificate_path)?;
+            control::replace(&key_path, key.as_bytes())?;
+            control::replace(&certificate_path, certificate.as_bytes())?;
+        }
+        let read = |path: &Path| fs::read(path).at(path);
+        Ok((read(&certificate_path)?, read(&key_path)?))
+    }
+}

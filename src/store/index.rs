@@ -1,0 +1,129 @@
+//! The sparse index of a file, by offset, GTID and time. It can always be rebuilt.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use super::control::{self, State};
+use super::{LogFile, StoreError};
+use crate::binlog::batch::Batch;
+use crate::binlog::progress::{Progress, Tracker};
+use crate::binlog::{BadEvent, FIRST_EVENT};
+
+/// A seek scans about this much at most, plus one transaction.
+const CHECKPOINT_SPACING: u64 = 1 << 20;
+
+/// A point between transactions.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Checkpoint {
+    pub offset: u64,
+    pub progress: Progress,
+}
+
+#[derive(Serialize, Deserialize)]
+struct IndexFile {
+    /// The file's number and length, so that a stray index is never trusted.
+    of: (u64, u64),
+    checkpoints: Vec<Checkpoint>,
+}
+
+impl State for IndexFile {
+    const KIND: &str = "index";
+    const VERSION: u32 = 1;
+}
+
+/// Follows a file from its start.
+pub struct Indexer {
+    file: u64,
+    tracker: Tracker,
+    /// The last offset at which no transaction was open.
+    pub committed: u64,
+    /// Where the last whole transaction starts; the file's start if there is none.
+    pub last_transaction: u64,
+    open_transaction: u64,
+    last_checkpoint: u64,
+    /// Those not yet taken.
+    pub checkpoints: Vec<Checkpoint>,
+}
+
+impl Indexer {
+    pub fn new(file: &LogFile) -> Self {
+        Self {
+            file: file.number,
+            tracker: Tracker::new(file.before.clone()),
+            committed: file.body_start(),
+            last_transaction: FIRST_EVENT,
+            open_transaction: FIRST_EVENT,
+            last_checkpoint: 0,
+            checkpoints: Vec::new(),
+        }
+    }
+
+    pub fn progress(&self) -> &Progress {
+        self.tracker.progress()
+    }
+
+    pub fn follow(&mut self, batch: &Batch) -> Result<(), BadEvent> {
+        for entry in batch.entries() {
+            self.tracker.observe(self.file, batch, entry)?;
+            if entry.marks.starts_transaction() {
+                self.open_transaction = batch.start_of(entry);
+            }
+            if entry.marks.ends_transaction() {
+                self.last_transaction = self.open_transaction;
+            }
+            if entry.marks.ends_at_boundary() {
+                self.committed = batch.end_of(entry);
+                if self.committed - self.last_checkpoint >= CHECKPOINT_SPACING {
+                    self.last_checkpoint = self.committed;
+                    let progress = self.progress().clone();
+                    self.checkpoints.push(Checkpoint {
+                        offset: self.committed,
+                        progress,
+                    });
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Follows the stored file up to `limit`, or as far as it can be read.
+    pub fn follow_stored(&mut self, file: &LogFile, limit: u64) -> Result<(), StoreError> {
+        let mut scanner = file.scanner(self.committed);
+        while scanner.offset() < limit {
+            self.follow(&file.read_batch(&mut scanner, limit)?)
+                .map_err(|bad| file.damaged(bad))?;
+        }
+        Ok(())
+    }
+}
+
+pub fn path(file: &LogFile) -> PathBuf {
+    file.path.with_added_extension("index")
+}
+
+pub fn save(file: &LogFile, len: u64, checkpoints: Vec<Checkpoint>) -> Result<(), StoreError> {
+    control::save(
+        &path(file),
+        &IndexFile {
+            of: (file.number, len),
+            checkpoints,
+        },
+    )
+}
+
+/// The checkpoints of a sealed file, rebuilt if its index is missing or damaged.
+pub fn load(file: &LogFile, len: u64) -> Result<Vec<Checkpoint>, StoreError> {
+    if let Ok(Some(index)) = control::load::<IndexFile>(&path(file))
+        && index.of == (file.number, len)
+    {
+        return Ok(index.checkpoints);
+    }
+    let mut indexer = Indexer::new(file);
+    indexer.follow_stored(file, len)?;
+    match save(file, len, indexer.checkpoints.clone()) {
+        Ok(()) => tracing::info!("rebuilt {}", path(file).display()),
+        Err(error) => tracing::warn!("a rebuilt index was not saved: {error}"),
+    }
+    Ok(indexer.checkpoints)
+}

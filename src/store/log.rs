@@ -1,0 +1,206 @@
+//! A source's log as every thread sees it: its files, its end, syncing and retention.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, SystemTime};
+
+use super::index::{self, Checkpoint};
+use super::manifest::{Manifest, ServerIdentity, Timeline};
+use super::{At, LogFile, Position, StoreError, control, lock};
+use crate::binlog::progress::LogOffset;
+
+const MANIFEST_NAME: &str = "log.state";
+
+#[derive(Debug, Clone, Copy)]
+pub struct Retention {
+    pub size: u64,
+    pub age: Duration,
+}
+
+/// Readers come here to start and to change files; batches reach them without a lock.
+pub struct Log {
+    pub(super) folder: PathBuf,
+    /// Never held during I/O.
+    pub(super) state: Mutex<LogState>,
+    /// Held while the set of files changes on disk.
+    pub(super) changing: Mutex<()>,
+}
+
+#[derive(Default)]
+pub(super) struct LogState {
+    pub timelines: Vec<Timeline>,
+    pub files: Vec<Arc<LogFile>>,
+    /// After the last whole transaction of the last file.
+    pub end: Checkpoint,
+    /// Of the last file.
+    pub checkpoints: Vec<Checkpoint>,
+    pub handle: Option<Arc<File>>,
+    pub synced: LogOffset,
+}
+
+impl LogState {
+    pub fn manifest(&self) -> Manifest {
+        let files = self.files.iter().map(|file| file.record()).collect();
+        Manifest {
+            timelines: self.timelines.clone(),
+            files,
+        }
+    }
+}
+
+impl Log {
+    /// Reads the manifest. [`super::LogWriter::open`] then finds the end.
+    pub(super) fn load(folder: &Path) -> Result<Self, StoreError> {
+        control::create_folder(folder)?;
+        let path = folder.join(MANIFEST_NAME);
+        let damaged = |cause: &str| StoreError::DamagedState {
+            path: path.clone(),
+            cause: cause.into(),
+        };
+        let manifest: Manifest = match control::load(&path)? {
+            Some(manifest) => manifest,
+            None if LogFile::path_in(folder, 1, "").exists() => {
+                return Err(damaged("it is missing, though there are log files"));
+            }
+            None => Manifest::default(),
+        };
+        let mut files: Vec<_> = (manifest.files.into_iter())
+            .map(|record| LogFile::from_record(folder, record).map(Arc::new))
+            .collect::<Option<_>>()
+            .ok_or_else(|| damaged("a format description in it is not valid"))?;
+        // Retention removes a file first and its record afterwards.
+        let is_gone = |file: &&Arc<LogFile>| file.sealed_len().is_some() && !file.path.exists();
+        files.drain(..files.iter().take_while(is_gone).count());
+        let state = LogState {
+            timelines: manifest.timelines,
+            files,
+            ..LogState::default()
+        };
+        Ok(Self {
+            folder: folder.to_owned(),
+            state: Mutex::new(state),
+            changing: Mutex::new(()),
+        })
+    }
+
+    pub(super) fn save(&self, manifest: &Manifest) -> Result<(), StoreError> {
+        control::save(&self.folder.join(MANIFEST_NAME), manifest)
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    /// The current timeline's number and server, once a source has been reached.
+    pub fn server(&self) -> Option<(u32, ServerIdentity)> {
+        lock(&self.state)
+            .timelines
+            .last()
+            .map(|last| (last.number, last.server.clone()))
+    }
+
+    /// Oldest first.
+    pub fn files(&self) -> Vec<Arc<LogFile>> {
+        lock(&self.state).files.clone()
+    }
+
+    pub fn file(&self, number: u64) -> Option<Arc<LogFile>> {
+        let state = lock(&self.state);
+        let index = state
+            .files
+            .binary_search_by_key(&number, |file| file.number)
+            .ok()?;
+        Some(Arc::clone(&state.files[index]))
+    }
+
+    /// After the last whole transaction; `None` until the first file has begun.
+    pub fn end(&self) -> Option<Position> {
+        let state = lock(&self.state);
+        let Checkpoint { offset, progress } = state.end.clone();
+        Some(Position {
+            file: Arc::clone(state.files.last()?),
+            offset,
+            progress,
+        })
+    }
+
+    /// How much of `file` may be read.
+    pub fn readable_len(&self, file: &LogFile) -> u64 {
+        let state = lock(&self.state);
+        file.sealed_len().unwrap_or(state.end.offset)
+    }
+
+    /// Makes everything up to the end durable, and returns that end. State that refers to the log
+    /// may be saved only up to there.
+    pub fn sync(&self) -> Result<LogOffset, StoreError> {
+        let state = lock(&self.state);
+        let (Some(file), Some(handle)) = (state.files.last().cloned(), state.handle.clone()) else {
+            return Ok(state.synced);
+        };
+        let end = file.at(state.end.offset);
+        if state.synced < end {
+            drop(state);
+            handle.sync_data().at(&file.path)?;
+            let mut state = lock(&self.state);
+            state.synced = state.synced.max(end);
+        }
+        Ok(end)
+    }
+
+    /// Removes the oldest files while the log is over a limit, and returns them. The last file
+    /// stays, and so does the prepare of an XA transaction that is not resolved.
+    pub fn retain(&self, limits: Retention) -> Result<Vec<Arc<LogFile>>, StoreError> {
+        let _changing = lock(&self.changing);
+        let expired = self.expired(limits);
+        if expired.is_empty() {
+            return Ok(expired);
+        }
+        for file in &expired {
+            for path in [index::path(file), file.path.clone()] {
+                match fs::remove_file(&path) {
+                    Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                    outcome => outcome.at(&path)?,
+                }
+            }
+            lock(&self.state).files.remove(0);
+        }
+        let manifest = lock(&self.state).manifest();
+        self.save(&manifest)?;
+        Ok(expired)
+    }
+
+    fn expired(&self, limits: Retention) -> Vec<Arc<LogFile>> {
+        let state = lock(&self.state);
+        let first_needed = state
+            .end
+            .progress
+            .prepared
+            .values()
+            .map(|xa| xa.at.file)
+            .min();
+        let mut size: u64 = state
+            .files
+            .iter()
+            .map(|file| file.sealed_len().unwrap_or(state.end.offset))
+            .sum();
+        let now = seconds_now();
+        let is_expired = |file: &&Arc<LogFile>| {
+            let Some(sealed) = file.sealed.get() else {
+                return false;
+            };
+            let too_old = now.saturating_sub(sealed.time) > limits.age.as_secs();
+            let too_large = size > limits.size;
+            size -= sealed.len;
+            (too_old || too_large) && first_needed.is_none_or(|needed| file.number < needed)
+        };
+        state.files.iter().take_while(is_expired).cloned().collect()
+    }
+}
+
+pub(super) fn seconds_now() -> u64 {
+    SystemTime::now()
+        .duration_since(SystemTime::UNIX_EPOCH)
+        .map_or(0, |time| time.as_secs())
+}

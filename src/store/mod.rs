@@ -1,0 +1,72 @@
+//! The data directory: log files, their indexes, recovery and retention.
+//!
+//! Everything here blocks, so cores call it through `runtime::offload`.
+
+pub mod control;
+mod directory;
+mod file;
+mod index;
+mod log;
+mod manifest;
+mod seek;
+mod writer;
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+pub use directory::{DataDir, RelayIdentity};
+pub use file::LogFile;
+pub use log::{Log, Retention};
+pub use manifest::ServerIdentity;
+pub use seek::Position;
+pub use writer::LogWriter;
+
+use crate::binlog::BadEvent;
+
+#[derive(Debug, thiserror::Error)]
+pub enum StoreError {
+    #[error("cannot use {}: {source}", path.display())]
+    Io { path: PathBuf, source: io::Error },
+    #[error("{} is damaged at {bad}; restore it from the source or a backup", path.display())]
+    DamagedLog { path: PathBuf, bad: BadEvent },
+    #[error("{} is damaged: {cause}; restore it from a backup", path.display())]
+    DamagedState { path: PathBuf, cause: String },
+    #[error(
+        "{} has format version {found}, and this binrelay knows only up to {known}; run the \
+         newer binrelay that wrote it",
+        path.display()
+    )]
+    NewerFormat {
+        path: PathBuf,
+        found: u32,
+        known: u32,
+    },
+    #[error("another binrelay is using {}; stop it, or set another `data_dir`", .0.display())]
+    InUse(PathBuf),
+    #[error("retention has removed {0}")]
+    Removed(String),
+    /// What the source sent cannot be stored.
+    #[error("{0}")]
+    Refused(String),
+}
+
+/// Names the path in an I/O error.
+trait At<T> {
+    fn at(self, path: &Path) -> Result<T, StoreError>;
+}
+
+impl<T> At<T> for io::Result<T> {
+    fn at(self, path: &Path) -> Result<T, StoreError> {
+        self.map_err(|source| StoreError::Io {
+            path: path.to_owned(),
+            source,
+        })
+    }
+}
+
+/// Locks a mutex whose data stays consistent even if a holder panicked.
+pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex
+        .lock()
+        .unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -1,0 +1,127 @@
+//! Finds a position in the log: from the nearest checkpoint, then by scanning.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::index::{self, Checkpoint};
+use super::{Log, LogFile, StoreError, lock};
+use crate::binlog::batch::{Batch, Entry};
+use crate::binlog::gtid::GtidSet;
+use crate::binlog::gtid_event::gtid_of;
+use crate::binlog::progress::{LogOffset, Progress, Tracker};
+
+/// A point between transactions, with all that identifies it: timeline, file and offset, executed
+/// GTIDs, and the count of transactions before it.
+#[derive(Debug, Clone)]
+pub struct Position {
+    pub file: Arc<LogFile>,
+    pub offset: u64,
+    pub progress: Progress,
+}
+
+impl Position {
+    pub fn log_offset(&self) -> LogOffset {
+        self.file.at(self.offset)
+    }
+}
+
+impl fmt::Display for Position {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.file.name, self.offset)
+    }
+}
+
+impl Log {
+    /// The last position at or before `offset`, and whether an event starts or ends at `offset`.
+    pub fn seek_offset(
+        &self,
+        file: &Arc<LogFile>,
+        offset: u64,
+    ) -> Result<(Position, bool), StoreError> {
+        let from = self.last_checkpoint(file, |checkpoint| checkpoint.offset <= offset)?;
+        let mut at_event = from.offset == offset;
+        let position = self.scan_until(file, from, |batch, entry| {
+            at_event |= batch.end_of(entry) == offset;
+            Ok(batch.end_of(entry) > offset)
+        })?;
+        Ok((position, at_event))
+    }
+
+    /// The position before the first transaction that `held` lacks, in the last file that it can
+    /// start from; `None` if it lacks transactions from before the log's first file.
+    pub fn seek_gtids(&self, held: &GtidSet) -> Result<Option<Position>, StoreError> {
+        let files = self.files();
+        let Some(file) = files
+            .iter()
+            .rfind(|file| held.contains_all(&file.before.gtids))
+        else {
+            return Ok(None);
+        };
+        // Transactions without a GTID leave the set as it was, and must not be passed over.
+        let from = self.last_checkpoint(file, |checkpoint| {
+            held.contains_all(&checkpoint.progress.gtids)
+                && checkpoint.progress.gtids != file.before.gtids
+        })?;
+        let is_new = |batch: &Batch, entry: &Entry| {
+            if !entry.marks.starts_transaction() {
+                return Ok(false);
+            }
+            let gtid = gtid_of(batch.event(entry))
+                .map_err(|cause| file.damaged(cause.at(batch.start_of(entry))))?;
+            Ok(!gtid.is_some_and(|gtid| held.contains(&gtid)))
+        };
+        self.scan_until(file, from, is_new).map(Some)
+    }
+
+    fn last_checkpoint(
+        &self,
+        file: &LogFile,
+        usable: impl Fn(&Checkpoint) -> bool,
+    ) -> Result<Checkpoint, StoreError> {
+        let last = |all: &[Checkpoint]| all.iter().rfind(|it| usable(it)).cloned();
+        let state = lock(&self.state);
+        let found = match file.sealed_len() {
+            None if usable(&state.end) => Some(state.end.clone()),
+            None => last(&state.checkpoints),
+            Some(len) => {
+                drop(state);
+                last(&index::load(file, len)?)
+            }
+        };
+        Ok(found.unwrap_or(Checkpoint {
+            offset: file.body_start(),
+            progress: file.before.clone(),
+        }))
+    }
+
+    /// The last position before the first event that `is_beyond` accepts, or the file's end.
+    fn scan_until(
+        &self,
+        file: &Arc<LogFile>,
+        from: Checkpoint,
+        mut is_beyond: impl FnMut(&Batch, &Entry) -> Result<bool, StoreError>,
+    ) -> Result<Position, StoreError> {
+        let limit = self.readable_len(file);
+        let (mut scanner, mut offset) = (file.scanner(from.offset), from.offset);
+        let mut tracker = Tracker::new(from.progress);
+        'scan: while scanner.offset() < limit {
+            let batch = file.read_batch(&mut scanner, limit)?;
+            for entry in batch.entries() {
+                if is_beyond(&batch, entry)? {
+                    break 'scan;
+                }
+                tracker
+                    .observe(file.number, &batch, entry)
+                    .map_err(|bad| file.damaged(bad))?;
+                if entry.marks.ends_at_boundary() {
+                    offset = batch.end_of(entry);
+                }
+            }
+        }
+        Ok(Position {
+            file: Arc::clone(file),
+            offset,
+            progress: tracker.progress().clone(),
+        })
+    }
+}
