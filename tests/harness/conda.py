@@ -1,5 +1,6 @@
 """Installs packages from conda-forge without conda."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -34,3 +35,5 @@ if __name__ == "__main__":
     import asyncio
 
     asyncio.run(_install(Path(sys.argv[1]), sys.argv[2:]))
+    # Its threads can crash the interpreter's orderly exit.
+    os._exit(0)

@@ -18,7 +18,14 @@ _PR_SET_PDEATHSIG = 1
 def run(command: Command, *, stdin: str = "", timeout: float = 600) -> str:
     """Runs a command to its end and returns its output. A failure raises an error that quotes it."""
     done = subprocess.run(
-        command, input=stdin, timeout=timeout, capture_output=True, text=True, errors="replace", check=False
+        command,
+        input=stdin,
+        timeout=timeout,
+        capture_output=True,
+        text=True,
+        errors="replace",
+        check=False,
+        preexec_fn=_die_with_parent,
     )
     if done.returncode != 0:
         words = shlex.join(map(str, command))
@@ -41,7 +48,7 @@ class Process:
         before_exec: Callable[[], None] | None = None,
     ) -> None:
         def prepare() -> None:
-            prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            _die_with_parent()
             if before_exec:
                 before_exec()
 
@@ -83,3 +90,7 @@ class Process:
 
 def tail(log: Path, lines: int = 40) -> str:
     return "\n".join(line[:1000] for line in log.read_text(errors="replace").splitlines()[-lines:])
+
+
+def _die_with_parent() -> None:
+    prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
