@@ -9,6 +9,8 @@ mod client;
 mod config;
 mod feed;
 mod filter;
+#[doc(hidden)]
+pub mod measured;
 mod protocol;
 mod relay;
 mod runtime;

@@ -43,8 +43,8 @@ pub enum IngestError {
     #[error(transparent)]
     Store(#[from] StoreError),
     #[error(
-        "the source does not continue the stored log: {cause}. Nothing was appended; point `url` \
-         at the original server, or move {} away to start a new log",
+        "the source was reset or replaced: {cause}. Nothing was appended; point `url` at the \
+         original server, or move {} away to start a new log",
         folder.display()
     )]
     Diverged { cause: String, folder: PathBuf },

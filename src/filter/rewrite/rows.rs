@@ -11,6 +11,9 @@ use crate::binlog::query::{plain_dialect, statement_text};
 use crate::binlog::table::{RowsHeader, TableName};
 use crate::sql;
 
+/// A default database that no real one can be.
+const UNQUALIFIED: &str = "\0";
+
 #[derive(Default)]
 pub struct Statement {
     /// What precedes its verdict: its text and table maps, or its context events.
@@ -51,12 +54,16 @@ impl Statement {
         let Some(event) = self.held.first(batch.format().has_checksums) else {
             return Ok(false);
         };
-        let statement = sql::classify(statement_text(event), "", plain_dialect(batch.format()));
+        let statement = sql::classify(
+            statement_text(event),
+            UNQUALIFIED,
+            plain_dialect(batch.format()),
+        );
         let names = statement.tables().unwrap_or_default();
         let mut passes = !names.is_empty();
         for name in &names {
             passes &= match name.database.as_str() {
-                "" => self
+                UNQUALIFIED => self
                     .tables
                     .iter()
                     .any(|mapped| mapped.table.eq_ignore_ascii_case(&name.name)),

@@ -149,7 +149,11 @@ async fn start<'a>(
         ));
     }
     let held = held_gtids(session, request)?;
-    let (position, at_event) = match &held {
+    // MySQL starts in the named file, if a request by GTID names one. MariaDB ignores the name.
+    let searched = held
+        .as_ref()
+        .filter(|_| request.gtids.is_none() || request.file.is_empty());
+    let (position, at_event) = match searched {
         Some(held) => (locate::by_gtids(source, window, held).await?, true),
         None => locate::by_offset(source, window, (&request.file, request.offset)).await?,
     };
@@ -164,7 +168,7 @@ async fn start<'a>(
                 .into(),
         ));
     }
-    let is_inside = held.is_none() && request.offset > position.offset;
+    let is_inside = searched.is_none() && request.offset > position.offset;
     if !at_event && !(is_inside && reader.counts_bytes) {
         return Err(DumpError::Fatal(format!(
             "no event starts at {}:{}; the last transaction before it starts at {position}",
@@ -173,13 +177,13 @@ async fn start<'a>(
     }
 
     let mut feed = Feed::new(Rc::clone(window), Arc::clone(file), position.offset);
-    if held.is_some() {
+    if let Some(held) = searched {
         // The head of the file goes first; the pump then jumps to the position.
         feed.jump(FIRST_EVENT);
+        let has_some_of_file = position.progress.transactions > file.before.transactions;
         stream.begin_file(
             file,
-            position.progress.transactions > file.before.transactions
-                || (reader.is_mariadb && held.as_ref().is_some_and(|held| !held.is_empty())),
+            has_some_of_file || (reader.is_mariadb && !held.is_empty()),
         );
     } else if request.offset == FIRST_EVENT {
         stream.begin_file(file, false);

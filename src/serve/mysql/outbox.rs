@@ -56,6 +56,8 @@ pub struct Outbox<'a> {
     sequence: u8,
     /// The length of all events so far.
     pub event_bytes: u64,
+    /// The length of `buffer` and the sequence number at [`Outbox::mark`], until a flush.
+    mark: Option<(usize, u8)>,
 }
 
 impl<'a> Outbox<'a> {
@@ -69,6 +71,7 @@ impl<'a> Outbox<'a> {
             shared,
             sequence,
             event_bytes: 0,
+            mark: None,
         }
     }
 
@@ -89,6 +92,20 @@ impl<'a> Outbox<'a> {
             (self.buffer, self.is_pooled) = (large, true);
         }
         !self.is_pooled || self.buffer.len() >= LARGE_WRITE_LEN || !self.shared.is_empty()
+    }
+
+    #[inline]
+    pub fn mark(&mut self) {
+        self.mark = Some((self.buffer.len(), self.sequence));
+    }
+
+    /// Takes back what was added since the mark, unless some of it has been sent.
+    pub fn take_back(&mut self) {
+        if let Some((len, sequence)) = self.mark.take() {
+            self.buffer.truncate(len);
+            self.shared.retain(|(at, _)| *at <= len);
+            self.sequence = sequence;
+        }
     }
 
     /// A packet that is not an event.
@@ -135,6 +152,7 @@ impl<'a> Outbox<'a> {
     }
 
     pub async fn flush(&mut self) -> io::Result<()> {
+        self.mark = None;
         let mut sent = 0;
         for (at, part) in std::mem::take(&mut self.shared) {
             self.socket

@@ -34,6 +34,7 @@ pub struct Pump<'a> {
     /// The client has been sent nothing of a transaction that starts here or later.
     pub sent_until: LogOffset,
     place: Place,
+    transaction_start: u64,
     /// Whether transactions have been skipped since the client was last told its position.
     has_skipped: bool,
 }
@@ -67,6 +68,7 @@ impl<'a> Pump<'a> {
             first_filter: None,
             sent_until: first,
             place: Place::Between,
+            transaction_start: first.offset,
             has_skipped: false,
         }
     }
@@ -151,7 +153,7 @@ impl<'a> Pump<'a> {
         }
         if self.reader.is_mariadb {
             stream.skipped_to(offset);
-        } else if self.reader.counts_bytes || self.reader.heartbeat.is_some() {
+        } else {
             stream.heartbeat(offset, self.reader.wants_extras);
         }
     }
@@ -162,6 +164,12 @@ impl<'a> Pump<'a> {
         let outcome = self.send_events(&run, &mut count, stream);
         self.feed.consume(run, count);
         self.sent_until = self.sent_until.max(self.feed.position());
+        if outcome.is_err() && self.place == Place::Sending {
+            // A replica that has none of the transaction can take it whole under a mended filter.
+            // MariaDB forgets its part of one when it stops.
+            stream.outbox.take_back();
+            self.sent_until = self.feed.file().at(self.transaction_start);
+        }
         let len = self.feed.position().offset - from;
         match outcome? {
             Pause::Resume => {}
@@ -208,6 +216,8 @@ impl<'a> Pump<'a> {
                     break;
                 }
                 self.place = self.begin(batch, entry, stream)?;
+                self.transaction_start = batch.start_of(entry);
+                stream.outbox.mark();
             }
             if self.place == Place::Sending {
                 if !filters {
@@ -224,7 +234,7 @@ impl<'a> Pump<'a> {
                     return Ok(Pause::Resume);
                 }
             }
-            if stream.outbox.needs_flush() {
+            if !entry.marks.starts_transaction() && stream.outbox.needs_flush() {
                 break;
             }
         }

@@ -1,0 +1,97 @@
+//! What the benchmarks and the allocation test drive. Not part of the library's interface.
+
+use std::error::Error;
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use crate::binlog::batch::{Batch, Entry};
+use crate::binlog::event::Event;
+use crate::binlog::format::Format;
+use crate::binlog::scan::Scanner;
+use crate::binlog::{MAGIC, Malformed};
+use crate::filter::rewrite::{EventSink, Judge, Rewriter};
+use crate::filter::{Matcher, TableFilter, TableRules};
+use crate::source::sample::Sample;
+
+type Outcome<T> = Result<T, Box<dyn Error>>;
+
+/// A binlog file of the sample source.
+pub fn sample_file(transactions: usize) -> Outcome<Bytes> {
+    let mut sample = Sample::new(1)?;
+    (0..transactions).for_each(|_| sample.add_transaction());
+    let events = sample.take();
+    Ok([&MAGIC, sample.format().event().bytes(), &events]
+        .concat()
+        .into())
+}
+
+/// Scans a file in memory, as ingest and catching-up readers do, and filters it for a replica.
+pub struct ScanAndFilter {
+    file: Bytes,
+    format: Arc<Format>,
+    matcher: Matcher,
+    rewriter: Rewriter,
+}
+
+#[derive(Debug, Default, Clone, Copy)]
+pub struct Counts {
+    pub batches: usize,
+    pub events: usize,
+    pub events_sent: usize,
+}
+
+impl EventSink for Counts {
+    fn original(&mut self, _: &Batch, _: &Entry) {
+        self.events_sent += 1;
+    }
+
+    fn copy(&mut self, _: &[u8]) {
+        self.events_sent += 1;
+    }
+}
+
+impl ScanAndFilter {
+    pub fn new(file: Bytes, include: &str, exclude: &str) -> Outcome<Self> {
+        let events = file
+            .strip_prefix(&MAGIC)
+            .ok_or("this is not a binlog file")?;
+        let first = Event::first(events, false)?.ok_or(Malformed::Truncated)?;
+        let format = Arc::new(Format::parse(first.bytes())?);
+        let rules = TableRules {
+            include: vec![include.into()],
+            exclude: vec![exclude.into()],
+            tables: vec![],
+        };
+        let matcher = Matcher::new(Arc::new(TableFilter::compile(&[rules])?));
+        Ok(Self {
+            file,
+            format,
+            matcher,
+            rewriter: Rewriter::default(),
+        })
+    }
+
+    /// Goes through the whole file in batches of about `batch_len` bytes.
+    pub fn run(&mut self, batch_len: usize) -> Outcome<Counts> {
+        let mut scanner = Scanner::new(Arc::clone(&self.format), MAGIC.len() as u64);
+        let mut judge = Judge {
+            matcher: &mut self.matcher,
+            subscription: 0,
+        };
+        let mut counts = Counts::default();
+        while let rest @ [_, ..] = &self.file[scanner.offset() as usize..] {
+            let first = Event::first(rest, false)?.ok_or(Malformed::Truncated)?;
+            let len = batch_len.max(first.len()).min(rest.len());
+            let batch = scanner.scan(&self.file.slice_ref(&rest[..len]))?;
+            self.rewriter.begin_batch(&batch);
+            for entry in batch.entries() {
+                self.rewriter
+                    .event(&batch, entry, &mut judge, &mut counts)?;
+            }
+            counts.batches += 1;
+            counts.events += batch.entries().len();
+        }
+        Ok(counts)
+    }
+}
