@@ -3,6 +3,7 @@
 mod demo;
 mod match_names;
 mod run;
+mod schema;
 
 use std::error::Error;
 use std::io::Write;
@@ -29,6 +30,9 @@ enum Command {
     Demo(demo::Args),
     /// Say whether tables pass a filter, and by which pattern
     Match(match_names::Args),
+    /// Show or reload the definitions of tables
+    #[command(subcommand)]
+    Schema(schema::Args),
 }
 
 /// Runs the command in the process's arguments. Errors exit with 2.
@@ -51,6 +55,7 @@ pub fn main() -> ExitCode {
         Command::Run(args) => run::run(args),
         Command::Demo(args) => demo::run(args),
         Command::Match(args) => match_names::run(args),
+        Command::Schema(args) => schema::run(args),
     };
     outcome.unwrap_or_else(|error| {
         _ = writeln!(std::io::stderr(), "error: {error}");

@@ -1,4 +1,4 @@
-//! Syncs a log and applies its retention, away from ingest.
+//! Syncs a log and its schema history, and applies its retention, away from ingest.
 
 use std::io;
 use std::sync::Arc;
@@ -8,7 +8,7 @@ use std::time::Duration;
 use crossbeam::channel::{self, Sender};
 
 use crate::source::SourceSettings;
-use crate::store::{Log, Retention, StoreError};
+use crate::store::{Log, Retention, SchemaJournal, StoreError};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 
@@ -24,7 +24,11 @@ pub struct Keeper {
 }
 
 impl Keeper {
-    pub fn start(source: &SourceSettings, log: Arc<Log>) -> io::Result<Self> {
+    pub fn start(
+        source: &SourceSettings,
+        log: Arc<Log>,
+        schema: Arc<SchemaJournal>,
+    ) -> io::Result<Self> {
         let (calls, called) = channel::bounded(1);
         let name = source.name.clone();
         let limits = Retention {
@@ -37,7 +41,7 @@ impl Keeper {
                 let mut reported = None;
                 loop {
                     let call = called.recv_timeout(INTERVAL);
-                    let failure = keep(&name, &log, limits)
+                    let failure = keep(&name, &log, &schema, limits)
                         .err()
                         .map(|error| error.to_string());
                     if let Some(message) = failure.as_ref().filter(|_| failure != reported) {
@@ -69,10 +73,20 @@ impl Drop for Keeper {
     }
 }
 
-fn keep(source: &str, log: &Log, limits: Retention) -> Result<(), StoreError> {
-    // Retention goes first: it may be what lets a full disk sync.
+fn keep(
+    source: &str,
+    log: &Log,
+    schema: &SchemaJournal,
+    limits: Retention,
+) -> Result<(), StoreError> {
+    // A file's DDL is saved before the file goes. Retention runs even if that fails, since it may
+    // be what makes room on a full disk.
+    let saved = log.sync().and_then(|synced| schema.save(synced));
     for file in log.retain(limits)? {
         tracing::info!("source {source}: retention removed {}", file.name);
     }
-    log.sync().map(drop)
+    saved?;
+    log.files()
+        .first()
+        .map_or(Ok(()), |first| schema.compact(first.number))
 }

@@ -14,7 +14,7 @@ use crate::feed::{Publisher, Subscription};
 use crate::filter::{PatternError, TableFilter};
 use crate::runtime::{self, Postbox, tls};
 use crate::serve::{Catalog, ServedSource, ServedSubscription};
-use crate::source::{Ingest, Intake};
+use crate::source::{Ingest, Intake, SchemaFollower};
 use crate::store::{DataDir, LogWriter, StoreError};
 use keeper::Keeper;
 use settings::Settings;
@@ -85,11 +85,16 @@ impl Relay {
         let (mut ingests, mut keepers) = (Vec::new(), Vec::new());
         for (index, (writer, publisher)) in writers.into_iter().zip(publishers).enumerate() {
             let source = &settings.sources[index];
-            let keeper = Keeper::start(source, Arc::clone(writer.log()))?;
+            let schema = SchemaFollower::open(writer.log())?;
+            let keeper = Keeper::start(
+                source,
+                Arc::clone(writer.log()),
+                Arc::clone(schema.journal()),
+            )?;
             let ingest = Ingest {
                 settings: source.clone(),
                 server_id: catalog.identity.server_id,
-                intake: Intake::new(writer, publisher, keeper.reminder()),
+                intake: Intake::new(writer, publisher, schema, keeper.reminder()),
                 subscriptions: (catalog.subscriptions.values())
                     .filter(|subscription| subscription.source == index)
                     .map(|subscription| Arc::clone(&subscription.stored))

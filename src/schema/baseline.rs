@@ -84,7 +84,7 @@ fn create_table(table: &Table) -> String {
         .collect();
     let mut text = format!(
         "CREATE TABLE {} ({})",
-        name(&table.name.table),
+        quoted(&table.name.table),
         elements.join(", ")
     );
     if let Some(charset) = table.charset {
@@ -105,7 +105,7 @@ fn column(column: &Column) -> String {
         ..column.data_type.clone()
     };
     let mut words = vec![
-        name(&column.name),
+        quoted(&column.name),
         data_type.mysql_type().replace('\\', r"\\"),
     ];
     words.extend(
@@ -160,8 +160,8 @@ fn index(index: &Index) -> String {
         .parts
         .iter()
         .map(|part| match (&part.column, part.prefix) {
-            (Some(column), Some(prefix)) => format!("{}({prefix})", name(column)),
-            (Some(column), None) => name(column),
+            (Some(column), Some(prefix)) => format!("{}({prefix})", quoted(column)),
+            (Some(column), None) => quoted(column),
             (None, _) => "(0)".into(),
         });
     let kind = match index.kind {
@@ -173,13 +173,13 @@ fn index(index: &Index) -> String {
     let using = if index.using_hash { " USING HASH" } else { "" };
     format!(
         "{kind} {} ({}){using}",
-        name(&index.name),
+        quoted(&index.name),
         Vec::from_iter(parts).join(", ")
     )
 }
 
 /// A name as it is written in a statement.
-pub fn name(name: &str) -> String {
+pub fn quoted(name: &str) -> String {
     format!("`{}`", name.replace('`', "``"))
 }
 

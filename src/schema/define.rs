@@ -3,8 +3,9 @@
 //! DROP, CHANGE and RENAME name columns as they were before the statement; AFTER and new keys name
 //! them as they are after it.
 
-use super::indexes;
 use super::table::{Column, DataType, Presence, Table, TypeKind, same_name};
+use super::{fit, indexes};
+use crate::binlog::columns::Storage;
 use crate::binlog::session::Session;
 use crate::sql::charset::Charset;
 use crate::sql::definition::{
@@ -103,7 +104,7 @@ impl Change<'_> {
                 .iter()
                 .find(|it| it.replaces.as_ref().is_some_and(is_named))
             {
-                Some(clause) => self.defined(clause),
+                Some(clause) => self.redefined(clause, &old.data_type),
                 None => self.touched(self.converted(old.clone())),
             };
             column.inherit_names(old);
@@ -225,6 +226,26 @@ impl Change<'_> {
         }
     }
 
+    /// Beside CONVERT TO, MySQL 8 sizes a TEXT or BLOB by the column that it replaces.
+    fn redefined(&self, clause: &ColumnClause, old: &DataType) -> Column {
+        let mut column = self.defined(clause);
+        let new = &mut column.data_type;
+        let is_mysql_8 = !self.session.mariadb && self.session.server_version >= 80_000;
+        if is_mysql_8 && self.conversion.is_some() && new.kind.length_bytes().is_some() {
+            let width = |data_type: &DataType| data_type.charset.map_or(1, Charset::width);
+            let characters = match fit::storage_of(old) {
+                Some(
+                    Storage::Blob { length_bytes }
+                    | Storage::Json { length_bytes }
+                    | Storage::Geometry { length_bytes },
+                ) => ((1 << (8 * length_bytes)) - 1) / width(old),
+                _ => old.length.unwrap_or(1).into(),
+            };
+            new.convert_to(smallest_to_hold(characters * width(new), new.kind));
+        }
+        column
+    }
+
     /// CONVERT TO keeps room for as many characters, so TEXT may become MEDIUMTEXT.
     fn converted(&self, mut column: Column) -> Column {
         let data_type = &mut column.data_type;
@@ -248,13 +269,12 @@ impl Change<'_> {
 
     /// `TEXT(n)` and an overlong VARCHAR become the smallest TEXT that holds them.
     fn settle_size(&self, data_type: &mut DataType) {
-        let (kinds, width) = match data_type.charset {
-            Some(charset) => (TypeKind::TEXTS, charset.width()),
+        let width = match data_type.charset {
             None if data_type.kind.has_charset() => return,
-            None => (TypeKind::BLOBS, 1),
+            charset => charset.map_or(1, Charset::width),
         };
         let bytes = u64::from(data_type.length.unwrap_or(0)) * width;
-        let smallest = kinds[[0xff, 0xffff, 0xff_ffff].partition_point(|&max| max < bytes)];
+        let smallest = smallest_to_hold(bytes, data_type.kind);
         let varchar_max = if self.session.mariadb { 65_532 } else { 65_535 };
         match data_type.kind {
             TypeKind::Text | TypeKind::Blob if bytes > 0 => data_type.kind = smallest,
@@ -265,6 +285,15 @@ impl Change<'_> {
             _ => {}
         }
     }
+}
+
+fn smallest_to_hold(bytes: u64, like: TypeKind) -> TypeKind {
+    let kinds = if like.has_charset() {
+        TypeKind::TEXTS
+    } else {
+        TypeKind::BLOBS
+    };
+    kinds[[0xff, 0xffff, 0xff_ffff].partition_point(|&max| max < bytes)]
 }
 
 fn presence(invisible: bool) -> Presence {

@@ -104,6 +104,21 @@ impl Line {
         self.versions.partition_point(|version| version.from <= at)
     }
 
+    /// The version at `at` and those that may stand in for it, then the statement that ends them.
+    pub fn candidates(&self, at: LogOffset) -> (&[Version], Option<&str>) {
+        let begun = self.begun_by(at);
+        let mut later = self.versions.iter().enumerate().skip(begun);
+        let next = later.find_map(|(index, version)| match &version.origin {
+            Origin::Statement(place) => Some((index, &**place)),
+            _ => None,
+        });
+        let end = next.map_or(self.versions.len(), |(index, _)| index);
+        (
+            &self.versions[begun.saturating_sub(1)..end],
+            next.map(|(_, place)| place),
+        )
+    }
+
     pub fn version_at(&self, at: LogOffset) -> Option<&Version> {
         self.versions[..self.begun_by(at)].last()
     }

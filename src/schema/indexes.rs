@@ -58,9 +58,6 @@ pub fn add(table: &mut Table, clauses: &Clauses) -> Understood<()> {
     drop_needless_foreign(&mut table.indexes);
     for at in 0..table.indexes.len() {
         let mut index = table.indexes[at].clone();
-        if index.name.is_empty() {
-            index.name = free_name(&table.indexes[..at], first_column(&index));
-        }
         for name in index
             .parts
             .iter_mut()
@@ -74,6 +71,9 @@ pub fn add(table: &mut Table, clauses: &Clauses) -> Understood<()> {
                 table.columns[column].nullable = false;
                 table.primary_key.push(column);
             }
+        }
+        if index.name.is_empty() {
+            index.name = free_name(&table.indexes[..at], first_column(&index));
         }
         table.indexes[at] = index;
     }

@@ -1,8 +1,9 @@
 //! Chooses the definition for a table map, or says why there is none.
 
 use std::ops::Range;
+use std::sync::Arc;
 
-use super::history::{History, Line, Lookup, NOW, Origin, State, Version};
+use super::history::{History, Line, Lookup, NOW, State, Version};
 use super::table::{Presence, Table, folded};
 use super::{Source, Unlabelled, fit, mapped};
 use crate::binlog::columns::MappedColumns;
@@ -41,20 +42,16 @@ impl History {
         source: &Source,
     ) -> Result<Table, Unlabelled> {
         let line = self.mapped_line(name, at);
-        let (earlier, later) = split(line, at);
-        let until_statement = later
-            .iter()
-            .position(|it| matches!(it.origin, Origin::Statement(_)));
-        let (answers, changed) = later.split_at(until_statement.unwrap_or(later.len()));
+        let (candidates, changed_at) = line.map(|line| line.candidates(at)).unwrap_or_default();
         let is_asking = *source == Source::Answering;
         let awaits_seed = is_asking && !self.is_seeded;
-        let awaits_table = changed.is_empty()
+        let awaits_table = changed_at.is_none()
             && (awaits_seed
                 || (is_asking && line.is_some_and(|it| self.wanted.contains(&it.name))));
 
         let mut incomplete = None;
         let mut reason = None;
-        for version in earlier.last().into_iter().chain(answers) {
+        for version in candidates {
             match &version.state {
                 State::Defined(table) => match self.fit(table, name, map) {
                     Ok(table) if table.lacks_a_charset() => incomplete = Some(table),
@@ -71,8 +68,8 @@ impl History {
         }
         if map.has_names() && !(awaits_table && mapped::is_ambiguous(map)) {
             let mut table = mapped::table_of(name, map);
-            earlier
-                .last()
+            candidates
+                .first()
                 .inspect(|version| version.state.lineage().bestow(&mut table));
             return Ok(table);
         }
@@ -81,12 +78,32 @@ impl History {
             _ if awaits_table => Err(Unlabelled::Pending),
             Some(table) => Ok(table),
             None => Err(Unlabelled::Unknown(explain(
-                name,
-                reason,
-                changed.first(),
-                source,
+                name, reason, changed_at, source,
             ))),
         }
+    }
+
+    pub(super) fn describe(&self, at: LogOffset, name: &TableName) -> Result<Arc<Table>, String> {
+        let line = self.line(name, at, Lookup::Existing);
+        let (candidates, changed_at) = line.map(|line| line.candidates(at)).unwrap_or_default();
+        let defined = || {
+            candidates
+                .iter()
+                .filter_map(|version| version.state.table())
+        };
+        let reason = candidates
+            .iter()
+            .rev()
+            .find_map(|version| match &version.state {
+                State::Unknown { reason, .. } => Some(reason.to_string()),
+                _ => None,
+            });
+        let table = defined()
+            .find(|table| !table.lacks_a_charset())
+            .or(defined().next());
+        table
+            .cloned()
+            .ok_or_else(|| explain(name, reason, changed_at, &Source::Answering))
     }
 
     fn fit(&self, table: &Table, name: &TableName, map: &MappedColumns) -> Result<Table, String> {
@@ -133,26 +150,26 @@ fn split(line: Option<&Line>, at: LogOffset) -> (&[Version], &[Version]) {
 fn explain(
     name: &TableName,
     reason: Option<String>,
-    next: Option<&Version>,
+    changed_at: Option<&str>,
     source: &Source,
 ) -> String {
     let reload = format!(
-        "run `binrelay schema reload {}.{}`",
+        "run `binrelay schema reload -c FILE {}.{}`",
         name.database, name.table
     );
     let undefined = "no earlier statement in the log defines it";
     let cause = reason.as_deref().unwrap_or(undefined);
-    match (source, next.map(|version| &version.origin)) {
+    match (source, changed_at) {
         (Source::None, _) => format!(
             "{cause}; start from the file with its CREATE TABLE, or set binlog_row_metadata=FULL on the source"
         ),
-        (_, Some(Origin::Statement(place))) => format!(
+        (_, Some(place)) => format!(
             "{cause}, and the source's definition cannot stand in, since the statement at {place} changed the table again"
         ),
         (Source::Refusing(refusal), _) => format!("{cause}, and {refusal}"),
         _ if reason.is_some() => format!("{cause}; {reload}"),
         _ => format!(
-            "{cause}, and the source does not show it; grant the relay's account the SELECT privilege on it, then {reload}"
+            "{cause}, and the source does not show it; if it exists, grant the relay's account the SELECT privilege on it and {reload}"
         ),
     }
 }

@@ -24,6 +24,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
 
 use self::history::History;
+pub use self::history::NOW;
 use self::record::{Fact, Record, Text};
 use self::table::Table;
 use crate::binlog::Malformed;
@@ -175,6 +176,24 @@ impl Schemas {
         let inner = self.read();
         let line = inner.history.line(name, at, history::Lookup::Existing)?;
         line.version_at(at)?.state.table().cloned()
+    }
+
+    /// The tables that exist at `at`, as far as is known.
+    pub fn names_at(&self, at: LogOffset) -> Vec<TableName> {
+        let inner = self.read();
+        let lines = inner.history.tables.values().flatten();
+        let present = lines.filter(|line| {
+            line.candidates(at)
+                .0
+                .iter()
+                .any(|it| !matches!(it.state, history::State::Absent))
+        });
+        present.map(|line| line.name.clone()).collect()
+    }
+
+    /// The definition that rows at `at` would be tried against first, or why there is none.
+    pub fn describe(&self, at: LogOffset, name: &TableName) -> Result<Arc<Table>, String> {
+        self.read().history.describe(at, name)
     }
 
     /// Changes whenever an answer may have, so a reader that was refused knows when to ask again.

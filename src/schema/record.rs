@@ -157,6 +157,8 @@ impl History {
         finding: &Finding,
         lineage: &Lineage,
     ) {
+        // It may have been wanted under another spelling.
+        self.wanted.remove(name);
         let (name, latest) = self.latest(name, Lookup::Exact);
         let known = latest.map_or(State::Absent, |version| version.state);
         let lineage = if lineage.is_empty() {

@@ -187,7 +187,7 @@ fn a_reload_mends_rows_that_no_longer_fit_and_keeps_the_older_ones() {
     let schemas = after("create table t (a int)");
     schemas.set_source(Source::Answering);
     answer(&schemas, 20, 20, vec![Fact::Seeded]);
-    assert!(labels(&schemas, 40, "t", 2).contains("schema reload d.t"));
+    assert!(labels(&schemas, 40, "t", 2).contains("schema reload -c FILE d.t"));
     answer(&schemas, 50, 50, vec![shown("t", "z int, a int")]);
     assert_eq!(labels(&schemas, 40, "t", 2), "z a");
     assert_eq!(labels(&schemas, 30, "t", 1), "a");

@@ -96,7 +96,7 @@ impl Ingest {
         let resumed_at = self.intake.writer().committed();
         let (mut refreshed, mut refresh_due) = (Instant::now(), false);
         loop {
-            match stream.next().await? {
+            match self.next_item(&mut stream).await? {
                 DumpItem::Events(events) => self.intake.append(events)?,
                 DumpItem::File(name) => {
                     let head = FileHead::read(&mut stream, name).await?;

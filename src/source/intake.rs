@@ -2,6 +2,7 @@
 
 use bytes::{Buf, Bytes};
 
+use super::SchemaFollower;
 use crate::binlog::format::Format;
 use crate::binlog::gtid::GtidSet;
 use crate::feed::Publisher;
@@ -11,6 +12,7 @@ use crate::store::{LogWriter, ServerIdentity, StoreError};
 pub struct Intake {
     writer: LogWriter,
     publisher: Publisher,
+    schema: SchemaFollower,
     /// Called when a file has been sealed.
     on_rotation: Box<dyn Fn() + Send>,
 }
@@ -19,17 +21,23 @@ impl Intake {
     pub fn new(
         writer: LogWriter,
         publisher: Publisher,
+        schema: SchemaFollower,
         on_rotation: impl Fn() + Send + 'static,
     ) -> Self {
         Self {
             writer,
             publisher,
+            schema,
             on_rotation: Box::new(on_rotation),
         }
     }
 
     pub fn writer(&self) -> &LogWriter {
         &self.writer
+    }
+
+    pub fn schema(&mut self) -> &mut SchemaFollower {
+        &mut self.schema
     }
 
     pub fn describe_server(&mut self, server: ServerIdentity) -> Result<(), StoreError> {
@@ -49,6 +57,9 @@ impl Intake {
         gtids: &GtidSet,
     ) -> Result<(), StoreError> {
         self.writer.begin_file(name, format, gtids)?;
+        if let Some((file, _)) = self.writer.last_transaction() {
+            self.schema.begin_file(file);
+        }
         self.publisher.publish(self.writer.committed(), None);
         (self.on_rotation)();
         Ok(())
@@ -57,7 +68,9 @@ impl Intake {
     /// `events` must all be whole.
     pub fn append(&mut self, mut events: Bytes) -> Result<(), StoreError> {
         while !events.is_empty() {
-            let batch = self.writer.append(&events)?;
+            let batch = self
+                .writer
+                .append(&events, |file, batch| self.schema.observe(file, batch))?;
             events.advance(batch.bytes().len());
             self.publisher.publish(self.writer.committed(), Some(batch));
         }

@@ -4,6 +4,7 @@ mod follow;
 mod intake;
 mod locate;
 pub mod sample;
+mod schema;
 mod settings;
 pub mod start;
 
@@ -13,6 +14,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use intake::Intake;
+pub use schema::SchemaFollower;
 pub use settings::SourceSettings;
 
 use crate::client::{ClientError, Connection};
@@ -125,6 +127,7 @@ impl Ingest {
                 .iter()
                 .try_for_each(|it| it.set_latest(timeline, &end))?;
         }
+        self.complete_schemas().await;
         let stream = connection.dump(self.server_id, (&file, offset), self.settings.heartbeat);
         self.follow(stream.await?, offset.into(), followed).await
     }

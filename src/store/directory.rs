@@ -77,7 +77,7 @@ impl DataDir {
     }
 
     pub fn source_folder(&self, source: &str) -> PathBuf {
-        self.path.join("sources").join(source)
+        source_folder(&self.path, source)
     }
 
     /// Inside its source's folder, since its positions mean nothing in another log.
@@ -103,4 +103,8 @@ impl DataDir {
         let read = |path: &Path| fs::read(path).at(path);
         Ok((read(&certificate_path)?, read(&key_path)?))
     }
+}
+
+pub fn source_folder(data_dir: &Path, source: &str) -> PathBuf {
+    data_dir.join("sources").join(source)
 }

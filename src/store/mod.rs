@@ -8,16 +8,20 @@ mod file;
 mod index;
 mod log;
 mod manifest;
+mod reload;
+mod schema;
 mod seek;
 mod writer;
 
 use std::io;
 use std::path::{Path, PathBuf};
 
-pub use directory::{DataDir, RelayIdentity};
+pub use directory::{DataDir, RelayIdentity, source_folder};
 pub use file::LogFile;
 pub use log::{Log, Retention};
 pub use manifest::ServerIdentity;
+pub use reload::ReloadRequest;
+pub use schema::SchemaJournal;
 pub use seek::Position;
 pub use writer::LogWriter;
 
@@ -31,6 +35,12 @@ pub enum StoreError {
     DamagedLog { path: PathBuf, bad: BadEvent },
     #[error("{} is damaged: {cause}; restore it from a backup", path.display())]
     DamagedState { path: PathBuf, cause: String },
+    #[error(
+        "{} is damaged: {cause}; restore it from a backup, or remove it to rebuild it from the \
+         log and the source",
+        path.display()
+    )]
+    DamagedHistory { path: PathBuf, cause: String },
     #[error(
         "{} has format version {found}, and this binrelay knows only up to {known}; run the \
          newer binrelay that wrote it",

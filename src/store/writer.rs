@@ -238,7 +238,12 @@ impl LogWriter {
 
     /// Checks and writes the valid events at the start of `events`, which must all be whole.
     /// After an error, [`LogWriter::cut_unfinished`] makes the writer usable again.
-    pub fn append(&mut self, events: &Bytes) -> Result<Batch, StoreError> {
+    /// `observe` sees the batch before any reader can.
+    pub fn append(
+        &mut self,
+        events: &Bytes,
+        observe: impl FnOnce(&LogFile, &Batch),
+    ) -> Result<Batch, StoreError> {
         let Some(tail) = &mut self.tail else {
             return Err(StoreError::Refused(
                 "the source sent events before naming a file".into(),
@@ -260,6 +265,7 @@ impl LogWriter {
         tail.handle
             .write_all_at(batch.bytes(), batch.start())
             .at(&tail.file.path)?;
+        observe(&tail.file, &batch);
         let followed = tail.indexer.follow(&batch).map_err(refused);
         let end = tail.end();
         let mut state = lock(&self.log.state);
