@@ -23,6 +23,8 @@ pub struct Query<'a> {
     pub thread_id: u32,
     /// Whether the statement used one of its session's temporary tables, or its connection id.
     pub is_thread_specific: bool,
+    /// Not 0 if the statement failed after it had changed something.
+    pub error_code: u16,
     pub(super) status: &'a [u8],
     compressed: bool,
 }
@@ -56,6 +58,7 @@ impl<'a> Query<'a> {
             database,
             raw_text: body.rest(),
             thread_id: u32::from_le_bytes([fixed[0], fixed[1], fixed[2], fixed[3]]),
+            error_code: u16::from_le_bytes([fixed[9], fixed[10]]),
             is_thread_specific: event.flags() & flag::THREAD_SPECIFIC != 0,
             status,
             compressed,

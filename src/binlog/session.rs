@@ -29,6 +29,7 @@ pub struct Session {
     pub uses_temporary_table: bool,
     /// Whether the statement was committed with a change to the dictionary, so was no no-op.
     pub has_xid: bool,
+    pub has_failed: bool,
     /// Whether the statement only announces an ALTER, or takes that back.
     #[serde(skip)]
     pub is_tentative: bool,
@@ -42,6 +43,7 @@ impl Session {
             implicit_timestamps: format.version.number < 80_002,
             thread_id: query.thread_id,
             uses_temporary_table: query.is_thread_specific,
+            has_failed: query.error_code != 0,
             ..Self::default()
         };
         // A variable of an unknown length hides the rest, as it does from a replica.

@@ -18,6 +18,8 @@ struct Step<'a> {
     history: &'a mut History,
     at: LogOffset,
     place: Arc<str>,
+    /// The session's default.
+    database: &'a str,
     session: &'a Session,
     changes: Vec<TableChange>,
 }
@@ -26,7 +28,7 @@ impl History {
     pub(super) fn apply(
         &mut self,
         at: LogOffset,
-        file: &str,
+        (file, database): (&str, &str),
         statements: Vec<Ddl>,
         session: &Session,
     ) {
@@ -35,6 +37,7 @@ impl History {
             history: self,
             at,
             place,
+            database,
             session,
             changes: Vec::new(),
         };
@@ -77,7 +80,7 @@ impl Step<'_> {
                 body,
                 ..
             } => self.create(table_name(name), if_not_exists, body),
-            Ddl::AlterTable(statement) => self.alter(statement),
+            Ddl::AlterTable(statement) => self.alter(self.resolved(statement)),
             Ddl::Rename { pairs, if_exists } => {
                 for (from, to) in pairs {
                     self.rename(table_name(from), table_name(to), if_exists);
@@ -162,8 +165,13 @@ impl Step<'_> {
     }
 
     fn create(&mut self, name: TableName, if_not_exists: bool, body: Understood<Body>) {
+        // A CREATE OR REPLACE that fails has dropped the old table.
+        if self.session.has_failed {
+            return self.drop_table(&name, Lookup::Exact);
+        }
         let (name, latest) = self.history.latest(&name, Lookup::Exact);
-        if if_not_exists && !self.session.has_xid {
+        let logs_no_ops = !self.session.mariadb || self.session.server_version < 100_200;
+        if if_not_exists && logs_no_ops && !self.session.has_xid {
             let database = self.history.database(&name.database, Lookup::Existing);
             match latest.map(|version| version.state) {
                 Some(State::Absent) => {}
@@ -191,7 +199,7 @@ impl Step<'_> {
         self.set(&name, state);
     }
 
-    /// Servers log CREATE TABLE IF NOT EXISTS even when the table exists, in some other shape.
+    /// MySQL logs CREATE TABLE IF NOT EXISTS even when the table exists, in some other shape.
     fn doubt(&mut self, name: &TableName) {
         let reason = format!(
             "the CREATE TABLE IF NOT EXISTS at {} may have found it there already",
@@ -228,6 +236,28 @@ impl Step<'_> {
             })),
             None => self.unknown("copied it from a table that was not known", state.lineage()),
         }
+    }
+
+    /// Settles what depends on the session. Until MariaDB 10.9, and in MySQL, the DEFAULT in CONVERT
+    /// TO is that of the session's database and not the table's.
+    fn resolved(&self, mut statement: AlterTable) -> AlterTable {
+        let means_session = !self.session.mariadb || self.session.server_version < 100_900;
+        if self.session.has_failed {
+            statement.clauses = Err(NotUnderstood::Failed);
+        } else if let Ok(clauses) = &mut statement.clauses
+            && clauses.convert_to == Some(CharsetChoice::Inherited)
+            && means_session
+        {
+            let charset = match self.database {
+                "" => Charset::from_collation(self.session.server_collation),
+                name => self.history.database_charset(name),
+            };
+            match charset {
+                Some(charset) => clauses.convert_to = Some(CharsetChoice::Named(charset)),
+                None => statement.clauses = Err(NotUnderstood::NoCharset),
+            }
+        }
+        statement
     }
 
     fn alter(&mut self, statement: AlterTable) {

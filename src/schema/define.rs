@@ -52,17 +52,11 @@ pub fn altered(
     };
     let mut slots = change.surviving_columns()?;
     change.place_columns(&mut slots)?;
+    // A key takes the first column that had or has the name, even one that is dropped and added.
     let new_name = |name: &str| {
-        let renamed = slots
-            .iter()
-            .find(|slot| slot.was.as_ref().is_some_and(|was| same_name(was, name)));
-        // A column that is dropped and added again stays in its keys.
-        let added = || {
-            slots
-                .iter()
-                .find(|slot| slot.was.is_none() && same_name(&slot.column.name, name))
-        };
-        renamed.or_else(added).map(|slot| &slot.column)
+        let answers =
+            |slot: &&Slot| same_name(slot.was.as_ref().unwrap_or(&slot.column.name), name);
+        slots.iter().find(answers).map(|slot| &slot.column)
     };
     let kept_indexes = indexes::surviving(&old.indexes, clauses, new_name);
     let comment = clauses.comment.clone().or_else(|| old.comment.clone());
@@ -231,7 +225,8 @@ impl Change<'_> {
         let mut column = self.defined(clause);
         let new = &mut column.data_type;
         let is_mysql_8 = !self.session.mariadb && self.session.server_version >= 80_000;
-        if is_mysql_8 && self.conversion.is_some() && new.kind.length_bytes().is_some() {
+        let is_unsized = new.kind.length_bytes().is_some() && new.length.is_none();
+        if is_mysql_8 && self.conversion.is_some() && is_unsized {
             let width = |data_type: &DataType| data_type.charset.map_or(1, Charset::width);
             let characters = match fit::storage_of(old) {
                 Some(

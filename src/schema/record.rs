@@ -99,7 +99,7 @@ impl History {
                 session,
             } => {
                 let statements = definition::parse(text.bytes(), database, session.dialect());
-                self.apply(record.at, file, statements, session);
+                self.apply(record.at, (file, database), statements, session);
             }
             Fact::FoldsCase(folds) => self.folds_case = Some(*folds),
             Fact::Database {

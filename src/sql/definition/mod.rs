@@ -37,6 +37,10 @@ pub enum NotUnderstood {
     Syntax(usize),
     #[error("it takes its columns from a query")]
     Query,
+    #[error("it failed part of the way through")]
+    Failed,
+    #[error("it converts to a default character set that is not known")]
+    NoCharset,
     #[error("it names the column `{0}`, which the table was not known to have")]
     NoColumn(String),
     #[error("it adds the column `{0}`, which the table was known to have")]

@@ -1,0 +1,147 @@
+"""The relay's schema history: its seed, its life on disk, and reloading."""
+
+import pymysql
+import pytest
+
+from e2e import definitions
+from e2e.definitions import schema
+from harness.endpoint import Endpoint
+from harness.matrix import matrix
+from harness.programs import MARIADB, VERSIONS
+from harness.wait import until
+
+
+def names(relay, table, at=None):
+    return [column.name for column in definitions.of_relay(relay, at).get(table, [])]
+
+
+def wait_until_same(relay, source):
+    with source.root.connect() as connection:
+        expected = definitions.of_server(connection)
+    assert expected
+    until(lambda: definitions.of_relay(relay) == expected, "the relay to have the source's definitions")
+
+
+def source_with_unlogged_tables(lab, version="8.4", **settings):
+    source = lab.server(version, **settings)
+    source.sql("""
+        SET sql_log_bin = 0;
+        CREATE DATABASE shop CHARACTER SET gbk;
+        CREATE TABLE shop.orders (id INT UNSIGNED PRIMARY KEY, note VARCHAR(5));
+        CREATE TABLE shop.`o``dd; --` (`a``b` ENUM('x') CHARACTER SET latin1, UNIQUE (`a``b`))
+    """)
+    return source
+
+
+@matrix(["8.4", MARIADB], version=VERSIONS)
+def test_the_seed_serves_earlier_rows_only_where_no_ddl_lies_between(lab, version):
+    source = source_with_unlogged_tables(lab, version)
+    start = source.position()
+    source.sql("ALTER TABLE shop.orders CHANGE note remark TEXT FIRST; CREATE TABLE shop.later (name CHAR(2))")
+    altered = source.position()
+    source.rotate()
+    relay = lab.relay(source)
+    wait_until_same(relay, source)
+
+    assert names(relay, "shop.o`dd; --", start) == ["a`b"]
+    assert names(relay, "shop.orders", altered) == ["remark", "id"]
+    too_early = schema(relay, "show", "--at", f"{start.file}:{start.offset}", "shop.orders")
+    assert too_early.returncode == 1
+    assert f"the statement at {start.file}:" in too_early.stderr
+
+
+def test_the_history_outlasts_kills_retention_and_its_own_removal(lab):
+    source = source_with_unlogged_tables(lab)
+    relay = lab.relay(source, retain_size="1 MiB")
+    wait_until_same(relay, source)
+    positions = []
+    for number in range(6):
+        source.sql(f"ALTER TABLE shop.orders ADD c{number} LONGBLOB FIRST")
+        positions.append(source.position())
+        source.sql(f"INSERT INTO shop.orders (id, c{number}) VALUES ({number}, REPEAT('x', 400000))")
+        source.rotate()
+        relay.wait_for(source)
+        relay.kill()
+        relay.start()
+    history = relay.data / "sources/main/schema.history"
+    until(lambda: "ADD c0" not in history.read_text(), "a baseline")
+    assert relay.binlogs()[0].name > positions[0].file
+
+    def assert_each_kept_position_is_right():
+        wait_until_same(relay, source)
+        assert names(relay, "shop.orders", positions[-1])[0] == "c5"
+
+    assert_each_kept_position_is_right()
+    assert names(relay, "shop.orders", positions[-2]) == ["c4", "c3", "c2", "c1", "c0", "id", "note"]
+    relay.stop()
+    history.unlink()
+    relay.start()
+    assert_each_kept_position_is_right()
+    assert names(relay, "shop.orders", positions[-2]) == []
+
+
+def test_a_missing_privilege_is_named_and_a_reload_follows_the_grant(lab):
+    source = source_with_unlogged_tables(lab)
+    source.sql("CREATE USER bare IDENTIFIED BY 'word'; GRANT REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO bare")
+    relay = lab.relay(Endpoint(source.port, "bare", "word"))
+    source.sql("INSERT INTO shop.orders VALUES (1, 'a')")
+    relay.wait_for(source)
+    assert "SELECT privilege" in relay.log_text()
+    refused = schema(relay, "reload", "shop.orders")
+    assert refused.returncode == 1
+    assert "SELECT privilege on `shop`.`orders`" in refused.stderr
+
+    source.sql("GRANT SELECT ON shop.* TO bare")
+    assert schema(relay, "reload").returncode == 0
+    wait_until_same(relay, source)
+
+
+def test_a_reload_finds_an_unlogged_change_and_leaves_earlier_positions_alone(lab):
+    source = source_with_unlogged_tables(lab)
+    relay = lab.relay(source)
+    wait_until_same(relay, source)
+    before = source.position()
+    source.sql("INSERT INTO shop.orders VALUES (1, 'a'); SET sql_log_bin = 0; ALTER TABLE shop.orders DROP note")
+    reloaded = schema(relay, "reload", "shop.orders")
+    assert (reloaded.returncode, reloaded.stdout) == (0, "shop.orders\tid\tint unsigned\t\tnot null\tPRIMARY\n")
+    relay.kill()
+    assert names(relay, "shop.orders") == ["id"]
+    assert names(relay, "shop.orders", before) == ["id", "note"]
+
+
+def test_a_statement_that_gives_no_columns_is_made_up_for_by_the_source(lab):
+    source = source_with_unlogged_tables(lab, gtids=False)
+    relay = lab.relay(source)
+    wait_until_same(relay, source)
+    source.sql("SET binlog_format = STATEMENT; CREATE TABLE shop.copy (extra INT) SELECT * FROM shop.orders")
+    wait_until_same(relay, source)
+
+
+@matrix([MARIADB], version=("5.7", MARIADB))
+def test_session_settings_and_folded_names_are_followed(lab, version):
+    source = lab.server(version, gtids=False, options={"lower-case-table-names": 1})
+    two_phases = "SET binlog_alter_two_phase = ON;" if source.is_mariadb else ""
+    source.sql(f"""
+        CREATE DATABASE Shop; USE SHOP; {two_phases}
+        CREATE TABLE Lamp (a INT, b INT, at TIMESTAMP);
+        ALTER TABLE LAMP CHANGE a b INT, CHANGE b a INT UNSIGNED;
+        CREATE TABLE IF NOT EXISTS lAMP (other INT);
+        SET binlog_format = STATEMENT;
+        CREATE TEMPORARY TABLE lamp (a INT);
+        ALTER TABLE lamp CHANGE a passing INT;
+        DROP TABLE lamp;
+        SET sql_mode = '{"ORACLE" if source.is_mariadb else "ANSI"}';
+        CREATE TABLE "Post" ("day" DATE, mass REAL, picture BLOB)
+    """)
+    if source.is_mariadb:
+        with pytest.raises(pymysql.Error, match="Duplicate column"):
+            source.sql("CREATE TABLE shop.lost (a INT); CREATE OR REPLACE TABLE shop.lost (b INT, INDEX (b, b))")
+    with source.root.connect() as connection:
+        expected = definitions.of_server(connection)
+    position = source.position()
+    source.sql("DROP DATABASE sHOP")
+    relay = lab.relay(source)
+    relay.wait_for(source)
+    relay.stop()
+    assert definitions.of_relay(relay, position) == expected
+    assert definitions.of_relay(relay) == {}
