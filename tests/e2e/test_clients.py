@@ -46,7 +46,7 @@ def test_mysqlbinlog_follows_the_log(lab, version):
 
 
 def row_lines(output):
-    return re.findall(r"^###.*|^SET @@SESSION.GTID_NEXT.*", output, re.MULTILINE)
+    return re.findall(r"^###.*|^SET @@SESSION.GTID_NEXT.*:.*", output, re.MULTILINE)
 
 
 @matrix(["8.4"], version=MYSQL_VERSIONS)

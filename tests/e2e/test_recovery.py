@@ -1,5 +1,6 @@
 """The log has no gap and no repeat, whatever happens to the source, the network or the relay."""
 
+import itertools
 import os
 
 from e2e.common import add_order, assert_same_data, assert_same_files, busy_source, create_orders, fingerprints, work
@@ -58,19 +59,37 @@ def test_a_source_that_never_greets_is_tried_again(lab):
 
 
 @matrix(["8.4"], version=VERSIONS)
-def test_ingest_survives_a_cut_after_every_event(lab, version):
+def test_ingest_survives_a_cut_after_any_event(lab, version):
     source = lab.server(version)
     create_orders(source)
     relay, proxy = relay_behind_proxy(lab, source)
-    before = len(events.read(*source.binlogs()))
-    already_sent = set(proxy.events)
-    proxy.cut_after_every_event(unless=already_sent.__contains__)
-    add_order(source)
-    source.rotate()
-    add_order(source)
+    # A transaction and a rotation are at least nine events. One cut a round keeps the back-off short.
+    for count in range(1, 10):
+        numbers = itertools.count(1)
+        proxy.cut_after = lambda event, numbers=numbers, count=count: not event.is_heartbeat and next(numbers) == count
+        add_order(source)
+        source.rotate()
+        assert_same_files(relay, source)
+        until(lambda count=count: proxy.cuts == count, "the cut")
 
-    assert_same_files(relay, source)
-    assert proxy.cuts >= len(events.read(*source.binlogs())) - before - 2
+
+@matrix(["5.7-position", "8.4-gtid", "mariadb-position"], version=VERSIONS, mode=MODES)
+def test_a_replica_waits_while_the_log_ends_with_a_rotation(lab, version, mode):
+    """Some replicas take no heartbeat between a ROTATE event and the first event of the next file."""
+    source = busy_source(lab, version, gtids=mode == "gtid")
+    relay, proxy = relay_behind_proxy(lab, source)
+    replica = lab.replica(relay.endpoint(), version, mode=mode)
+    replica.wait_for(source)
+    proxy.cut_once_and_hold(after=lambda event: event.type == events.Type.ROTATE)
+    source.rotate()
+    proxy.wait_for_cut()
+    # Room for a few heartbeats.
+    source.next_second()
+    source.next_second()
+
+    proxy.admit()
+    add_order(source)
+    assert_same_data(replica, source)
 
 
 def test_half_a_transaction_is_not_served(lab):
@@ -211,7 +230,7 @@ def test_another_history_is_never_appended(lab, version, change, last):
     proxy.admit()
 
     for _ in ("while running", "after a restart"):
-        relay.wait_for_log(r"reset|replaced|purged|differ|mismatch|1236|another server", after=logged)
+        relay.wait_for_log("does not continue the stored log|1236", after=logged)
         relay.stop()
         assert fingerprints(relay.binlogs()) == held
         logged = len(relay.log_text())

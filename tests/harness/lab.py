@@ -1,6 +1,7 @@
 """Makes the servers, relays and proxies of one test or measurement, and clears them away."""
 
 import contextlib
+import itertools
 import shutil
 import tempfile
 from pathlib import Path
@@ -143,7 +144,7 @@ class Lab(contextlib.AbstractContextManager["Lab"]):
         for replica in self._replicas:
             report[f"replica: {replica.server}"] = f"{replica.report()}\n\n{tail(replica.server.log, 8)}"
         for proxy in self._proxies:
-            dumps = [[event for event in link.events if not event.is_heartbeat][-8:] for link in proxy.dumps[-3:]]
+            dumps = [[event for event, _ in itertools.groupby(link.events)][-8:] for link in proxy.dumps[-3:]]
             report[f"last events of the last dumps through port {proxy.endpoint.port}"] = "\n".join(map(str, dumps))
         return report
 
