@@ -1,0 +1,89 @@
+"""Java programs and their libraries from Maven Central. Asking for one installs it."""
+
+import functools
+import hashlib
+import os
+import re
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from harness import cache, conda, process
+from harness.process import Command
+
+_OLDEST_JDK = 17
+_COPY_DEPENDENCIES = "org.apache.maven.plugins:maven-dependency-plugin:3.6.1:copy-dependencies"
+
+# Tests start many short-lived JVMs side by side, so a quick, cheap start matters more than peak speed.
+_FRUGAL = ("-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-XX:-UsePerfData")
+
+
+def libraries(name: str, artifacts: Sequence[str]) -> Path:
+    """The folder of the jars of `artifacts`, each "group:artifact:version", and of all that they need."""
+    pom = _pom(artifacts)
+
+    def build(folder: Path) -> None:
+        (folder / "pom.xml").write_text(pom)
+        options = ["--batch-mode", "--quiet", f"-Dmaven.repo.local={cache.root() / 'maven-downloads'}"]
+        goal = [_COPY_DEPENDENCIES, "-DincludeScope=runtime", f"-DoutputDirectory={folder / 'jars'}"]
+        environment = ["env", f"JAVA_HOME={_home()}", f"MAVEN_OPTS={' '.join(_FRUGAL)}"]
+        process.run([*environment, _maven(), *options, "--file", folder / "pom.xml", *goal], timeout=1800)
+
+    return cache.entry(f"{name}-{_digest(pom)}", build) / "jars"
+
+
+def compiled(source: Path, jars: Path) -> Path:
+    """The folder of the classes of one source file, compiled against `jars`."""
+
+    def build(folder: Path) -> None:
+        options = [*(f"-J{option}" for option in _FRUGAL), "-proc:none", "-encoding", "UTF-8"]
+        process.run([_home() / "bin/javac", *options, "-cp", jars / "*", "-d", folder, source])
+
+    return cache.entry(f"classes-{source.stem}-{_digest(source.read_text() + str(jars))}", build)
+
+
+def command(
+    jars: Path, main: str | Path, *arguments: str | Path, heap: str = "128m", options: Sequence[str] = _FRUGAL
+) -> Command:
+    """The command that runs `main`: a class in `jars`, or a source file whose class is named after it."""
+    path = [jars / "*"]
+    if isinstance(main, Path):
+        path.insert(0, compiled(main, jars))
+        main = main.stem
+    settings = [f"-Xmx{heap}", "-Dfile.encoding=UTF-8", "-Djava.net.preferIPv4Stack=true", *options]
+    return [_home() / "bin/java", *settings, "-cp", os.pathsep.join(map(str, path)), main, *arguments]
+
+
+@functools.cache
+def _home() -> Path:
+    if javac := shutil.which("javac"):
+        home = Path(javac).resolve().parent.parent
+        release = home / "release"
+        version = re.search(r'JAVA_VERSION="(\d+)', release.read_text()) if release.exists() else None
+        if version and int(version[1]) >= _OLDEST_JDK:
+            return home
+    return _from_conda() / "lib/jvm"
+
+
+def _maven() -> Path:
+    return Path(shutil.which("mvn") or _from_conda() / "bin/mvn")
+
+
+def _from_conda() -> Path:
+    return conda.install(f"java-{_OLDEST_JDK}", [f"openjdk {_OLDEST_JDK}.*", "maven 3.9.*"])
+
+
+def _pom(artifacts: Sequence[str]) -> str:
+    def coordinates(artifact: str) -> str:
+        tags = zip(("groupId", "artifactId", "version"), artifact.split(":"), strict=True)
+        return "".join(f"<{tag}>{value}</{tag}>" for tag, value in tags)
+
+    dependencies = "".join(f"<dependency>{coordinates(artifact)}</dependency>" for artifact in artifacts)
+    return (
+        f"<project><modelVersion>4.0.0</modelVersion>{coordinates('binrelay:tests:1')}"
+        f"<dependencies>{dependencies}</dependencies></project>"
+    )
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:8]
