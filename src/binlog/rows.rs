@@ -1,0 +1,318 @@
+//! Rows events, and how their rows are cut into cells.
+
+use std::io::Read;
+
+use bytes::Bytes;
+
+use super::Malformed;
+use super::compressed;
+use super::event::{EVENT_LEN_MAX, Event};
+use super::format::Format;
+use super::reader::Reader;
+use super::value::{big_endian, json_diff, little_endian};
+
+/// A block ends with the row that takes it past one of these, so that memory has a bound.
+const BLOCK_CELLS_MAX: usize = 1 << 18;
+const BLOCK_LEN_MAX: usize = 4 << 20;
+
+const PARTIAL_UPDATE: u8 = 39;
+const HAS_JSON_EDITS: u64 = 1;
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Operation {
+    #[default]
+    Insert,
+    Update,
+    Delete,
+}
+
+impl Operation {
+    /// For an event whose kind [is rows](super::event::Kind::is_rows).
+    #[inline]
+    pub fn of(event: Event<'_>) -> Self {
+        match event.kind().0 {
+            20 | 23 | 30 | 166 | 169 => Self::Insert,
+            22 | 25 | 32 | 168 | 171 => Self::Delete,
+            _ => Self::Update,
+        }
+    }
+}
+
+/// How to find the end of a column's value. All but `Fixed` start with a length of that width.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Extent {
+    Fixed(u8),
+    Counted(u8),
+    Json(u8),
+    /// MariaDB's COMPRESSED.
+    Compressed(u8),
+}
+
+/// What a row image says about one column.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Cell<'a> {
+    /// The image leaves it out.
+    Absent,
+    /// It was logged as edits to a JSON document that the log does not hold.
+    Lost,
+    Null,
+    Bytes(&'a [u8]),
+}
+
+impl Cell<'_> {
+    #[inline]
+    pub fn is_known(self) -> bool {
+        matches!(self, Self::Null | Self::Bytes(_))
+    }
+}
+
+/// A [`Cell`] without a borrow. Offsets past the event's rows lie in the rebuilt values.
+#[derive(Debug, Clone, Copy)]
+struct Span {
+    start: u32,
+    len: u32,
+}
+
+impl Span {
+    const ABSENT: u32 = u32::MAX;
+    const LOST: u32 = u32::MAX - 1;
+    const NULL: u32 = u32::MAX - 2;
+
+    fn marker(len: u32) -> Self {
+        Self { start: 0, len }
+    }
+}
+
+/// Reads a rows event block by block. Nearly every event is one block. It keeps its buffers.
+#[derive(Debug, Default)]
+pub struct RowBlock {
+    pub operation: Operation,
+    /// The index in the event of the block's first row.
+    pub first_row: u32,
+    pub row_count: usize,
+    /// Whether any cell is [`Cell::Lost`].
+    pub has_lost: bool,
+    data: Bytes,
+    unread: usize,
+    width: usize,
+    is_partial: bool,
+    /// The columns that each image holds.
+    present: [Vec<u8>; 2],
+    spans: Vec<Span>,
+    rebuilt: Vec<u8>,
+}
+
+/// One side of a row.
+#[derive(Debug, Clone, Copy)]
+pub struct Image<'a> {
+    spans: &'a [Span],
+    block: &'a RowBlock,
+}
+
+impl<'a> Image<'a> {
+    #[inline]
+    pub fn cell(&self, column: usize) -> Cell<'a> {
+        (self.spans.get(column)).map_or(Cell::Absent, |&span| self.block.cell(span))
+    }
+}
+
+impl RowBlock {
+    /// Starts on `event`, which lies in `buffer` and has `width` columns by its table map.
+    pub fn open(
+        &mut self,
+        buffer: &Bytes,
+        event: Event<'_>,
+        format: &Format,
+        width: usize,
+    ) -> Result<(), Malformed> {
+        let kind = event.kind();
+        let mut body = Reader::new(event.body());
+        body.take(format.table_id_len() + 2)?;
+        if kind.is_rows_v2() {
+            let extra_len = usize::from(body.u16()?).checked_sub(2);
+            body.take(extra_len.ok_or(Malformed::Truncated)?)?;
+        }
+        if body.packed()? != width as u64 {
+            return Err(Malformed::Invalid(
+                "a rows event and its table map differ in their number of columns",
+            ));
+        }
+        self.operation = Operation::of(event);
+        for image in 0..self.images() {
+            let present = &mut self.present[image];
+            present.clear();
+            present.extend_from_slice(body.take(width.div_ceil(8))?);
+            // Servers set the spare bits.
+            if let Some(last) = present.last_mut() {
+                *last &= 0xff >> (width.next_multiple_of(8) - width);
+            }
+        }
+        self.data = match kind.0 {
+            166..=171 => compressed::inflate_mariadb(body.rest())?.into(),
+            _ => buffer.slice_ref(body.rest()),
+        };
+        self.is_partial = kind.0 == PARTIAL_UPDATE;
+        (self.width, self.unread, self.first_row, self.row_count) = (width, 0, 0, 0);
+        Ok(())
+    }
+
+    /// Lets go of the event.
+    pub fn close(&mut self) {
+        (self.data, self.unread, self.row_count) = (Bytes::new(), 0, 0);
+        self.rebuilt.clear();
+        self.rebuilt.shrink_to(BLOCK_LEN_MAX);
+    }
+
+    #[inline]
+    pub fn has_more(&self) -> bool {
+        self.unread < self.data.len()
+    }
+
+    /// Cuts the next block, of at most `rows_max` rows.
+    pub fn advance(&mut self, extents: &[Extent], rows_max: usize) -> Result<(), Malformed> {
+        self.first_row += self.row_count as u32;
+        (self.row_count, self.has_lost) = (0, false);
+        self.spans.clear();
+        self.rebuilt.clear();
+        let start = self.unread;
+        while self.has_more()
+            && self.row_count < rows_max
+            && self.spans.len() < BLOCK_CELLS_MAX
+            && self.unread - start + self.rebuilt.len() < BLOCK_LEN_MAX
+        {
+            let row_start = self.unread;
+            for image in 0..self.images() {
+                self.cut_image(extents, image)?;
+            }
+            if self.unread == row_start {
+                return Err(Malformed::Invalid("a rows event has data and no columns"));
+            }
+            self.row_count += 1;
+        }
+        Ok(())
+    }
+
+    /// The row's images before and after the change. One that the operation lacks is all absent.
+    #[inline]
+    pub fn row(&self, index: usize) -> (Image<'_>, Image<'_>) {
+        let row_len = self.width * self.images();
+        let before_len = match self.operation {
+            Operation::Insert => 0,
+            _ => self.width,
+        };
+        let (before, after) = self.spans[index * row_len..][..row_len].split_at(before_len);
+        let image = |spans| Image { spans, block: self };
+        (image(before), image(after))
+    }
+
+    #[inline]
+    fn images(&self) -> usize {
+        1 + usize::from(self.operation == Operation::Update)
+    }
+
+    #[inline]
+    fn cell(&self, span: Span) -> Cell<'_> {
+        let (start, len) = (span.start as usize, span.len as usize);
+        if let Some(bytes) = self.data.get(start..start + len) {
+            return Cell::Bytes(bytes);
+        }
+        match span.len {
+            Span::NULL => Cell::Null,
+            Span::ABSENT => Cell::Absent,
+            Span::LOST => Cell::Lost,
+            _ => Cell::Bytes(&self.rebuilt[start - self.data.len()..][..len]),
+        }
+    }
+
+    fn cut_image(&mut self, extents: &[Extent], image: usize) -> Result<(), Malformed> {
+        let (data, present) = (&self.data[..], &self.present[image][..]);
+        let mut reader = Reader::new(&data[self.unread..]);
+        let mut edited: &[u8] = &[];
+        if self.is_partial && image == 1 && reader.packed()? & HAS_JSON_EDITS != 0 {
+            let documents = extents.iter().filter(|it| matches!(it, Extent::Json(_)));
+            edited = reader.take(documents.count().div_ceil(8))?;
+        }
+        let present_count: u32 = present.iter().map(|byte| byte.count_ones()).sum();
+        let nulls = reader.take(present_count.div_ceil(8) as usize)?;
+        let (mut seen, mut documents) = (0, 0);
+        for (column, &extent) in extents.iter().enumerate() {
+            documents += usize::from(matches!(extent, Extent::Json(_)));
+            if !bit(present, column) {
+                self.spans.push(Span::marker(Span::ABSENT));
+                continue;
+            }
+            seen += 1;
+            if bit(nulls, seen - 1) {
+                self.spans.push(Span::marker(Span::NULL));
+                continue;
+            }
+            let len = match extent {
+                Extent::Fixed(len) => len.into(),
+                Extent::Counted(width) | Extent::Json(width) | Extent::Compressed(width) => {
+                    little_endian(reader.take(width.into())?) as usize
+                }
+            };
+            let start = (data.len() - reader.rest().len()) as u32;
+            let stored = reader.take(len)?;
+            let rebuilt_start = self.rebuilt.len();
+            match extent {
+                Extent::Compressed(_) => inflate(stored, &mut self.rebuilt)?,
+                Extent::Json(_) if bit(edited, documents - 1) => {
+                    let Cell::Bytes(old) = self.cell(self.spans[self.spans.len() - self.width])
+                    else {
+                        self.has_lost = true;
+                        self.spans.push(Span::marker(Span::LOST));
+                        continue;
+                    };
+                    let mut document = Vec::new();
+                    json_diff::apply(old, stored, &mut document)?;
+                    self.rebuilt.append(&mut document);
+                }
+                _ => {
+                    let len = len as u32;
+                    self.spans.push(Span { start, len });
+                    continue;
+                }
+            }
+            if self.rebuilt.len() > 2 * EVENT_LEN_MAX {
+                return Err(Malformed::Invalid("a row unpacks to more than 2 GiB"));
+            }
+            self.spans.push(Span {
+                start: (data.len() + rebuilt_start) as u32,
+                len: (self.rebuilt.len() - rebuilt_start) as u32,
+            });
+        }
+        self.unread = data.len() - reader.rest().len();
+        Ok(())
+    }
+}
+
+#[inline]
+fn bit(bits: &[u8], index: usize) -> bool {
+    (bits.get(index / 8)).is_some_and(|byte| byte >> (index % 8) & 1 != 0)
+}
+
+/// A header byte of zero, and the value; or a method, a flag and a width, the length, and zlib.
+fn inflate(stored: &[u8], out: &mut Vec<u8>) -> Result<(), Malformed> {
+    const ZLIB: u8 = 8;
+    const WITHOUT_WRAPPER: u8 = 8;
+    let (&header, rest) = stored.split_first().unwrap_or((&0, &[]));
+    if header == 0 {
+        out.extend_from_slice(rest);
+        return Ok(());
+    }
+    let mut reader = Reader::new(rest);
+    let len = big_endian(reader.take(usize::from(header & 7))?);
+    if header >> 4 != ZLIB || len > EVENT_LEN_MAX as u64 {
+        return Err(Malformed::Invalid("a compressed column has a bad header"));
+    }
+    let packed = reader.rest();
+    let read = match header & WITHOUT_WRAPPER {
+        0 => (flate2::bufread::ZlibDecoder::new(packed).take(len + 1)).read_to_end(out),
+        _ => (flate2::bufread::DeflateDecoder::new(packed).take(len + 1)).read_to_end(out),
+    };
+    if read.map_err(compressed::failed)? as u64 != len {
+        return Err(Malformed::Invalid("a compressed column has a wrong length"));
+    }
+    Ok(())
+}

@@ -1,0 +1,41 @@
+//! The tables that a stream delivers.
+
+use crate::filter::{Audience, MatchError, Matcher};
+
+/// A table must pass every filter here, so one more filter can only narrow a subscription.
+#[derive(Debug)]
+pub struct TableChoice(Vec<(Matcher, usize)>);
+
+impl FromIterator<(Matcher, usize)> for TableChoice {
+    /// Each matcher comes with the number of the subscription to ask it about.
+    fn from_iter<T: IntoIterator<Item = (Matcher, usize)>>(filters: T) -> Self {
+        let narrows = |(matcher, index): &(Matcher, usize)| !matcher.filter().is_unfiltered(*index);
+        Self(filters.into_iter().filter(narrows).collect())
+    }
+}
+
+impl TableChoice {
+    pub(super) fn takes_all(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub(super) fn passes(&mut self, database: &str, table: &str) -> Result<bool, MatchError> {
+        self.all(|matcher, index| matcher.passes(index, Audience::Changes, database, table))
+    }
+
+    pub(super) fn database_may_pass(&mut self, database: &str) -> Result<bool, MatchError> {
+        self.all(|matcher, index| matcher.database_may_pass(index, database))
+    }
+
+    fn all(
+        &mut self,
+        mut test: impl FnMut(&mut Matcher, usize) -> Result<bool, MatchError>,
+    ) -> Result<bool, MatchError> {
+        for (matcher, index) in &mut self.0 {
+            if !test(matcher, *index)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+}

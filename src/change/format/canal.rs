@@ -1,0 +1,89 @@
+//! What Canal's two formats share: a value's text and its JDBC type.
+
+use std::io::Write;
+
+use jiff::tz::TimeZone;
+
+use crate::binlog::Malformed;
+use crate::binlog::rows::Cell;
+use crate::binlog::value::decimal::GROUP_DIGITS;
+use crate::binlog::value::{Codec, Value};
+use crate::change::layout::{Field, Layout};
+use crate::change::text::json::{self, Style};
+use crate::change::text::{self, charset, escape, float};
+use crate::schema::table::TypeKind;
+
+/// Appends a value as Canal spells it. With `QUOTED`, it is escaped to stand in a JSON string.
+#[inline(always)]
+pub fn put_value<const QUOTED: bool>(
+    out: &mut Vec<u8>,
+    value: Value<'_>,
+    zone: &TimeZone,
+) -> Result<(), Malformed> {
+    let escapes = if QUOTED { &escape::CANAL } else { &escape::VERBATIM };
+    match value {
+        Value::Int(number) => text::put_i64(out, number),
+        Value::UInt(number) | Value::Bit(number) | Value::Set(number) => text::put_u64(out, number),
+        Value::Enum(ordinal) => text::put_u64(out, ordinal.into()),
+        Value::Float(number) => float::put_f32(out, number),
+        Value::Double(number) => float::put_f64(out, number),
+        Value::Decimal(decimal) => {
+            text::put_decimal(out, &decimal);
+            // Canal drops a short last group of zeros.
+            let short = usize::from(decimal.scale % GROUP_DIGITS);
+            if short > 0 && out[out.len() - short..].iter().all(|&digit| digit == b'0') {
+                out.truncate(out.len() - short + usize::from(decimal.scale < GROUP_DIGITS));
+            }
+        }
+        Value::Year(year) => text::put_padded(out, year.into(), 4),
+        Value::Date(date) => text::put_date(out, date),
+        Value::Time(time) => text::put_time(out, time),
+        Value::Datetime(date, time) => text::put_datetime(out, (date, time), b' '),
+        Value::Timestamp(instant) => text::put_datetime(out, instant.in_zone(zone), b' '),
+        Value::Text(bytes, set) => charset::put_text(out, bytes, set, escapes),
+        Value::Bytes(bytes, zeros) => {
+            charset::put_bytes_as_text(out, bytes, escapes);
+            (0..zeros).for_each(|_| escapes.put_char(out, '\0'));
+        }
+        Value::Json(document) => json::put_document::<QUOTED>(out, document, Style::Canal)?,
+        Value::Uuid(uuid) => text::put_uuid(out, &uuid),
+        Value::Inet4(address) => _ = write!(out, "{address}"),
+        Value::Inet6(address) => text::put_inet6(out, address),
+    }
+    Ok(())
+}
+
+/// A column's `java.sql.Types` code, and the one for values where [`has_other_type`] holds.
+pub fn sql_types(layout: &Layout, field: &Field) -> [i32; 2] {
+    use TypeKind::*;
+    let always = |code| [code; 2];
+    match (layout.column(field).data_type.kind, field.codec) {
+        (_, Codec::Bytes { .. }) => always(2004),
+        (TinyInt, _) => [-6, 5],
+        (SmallInt, _) => [5, 4],
+        (MediumInt | Enum, _) => always(4),
+        (Int, _) => [4, -5],
+        (BigInt, _) => [-5, 3],
+        (Float, _) => always(7),
+        (Double, _) => always(8),
+        (Decimal, _) => always(3),
+        (Bit, _) => always(-7),
+        (Set, _) => [-7, 2004],
+        (Json, _) => [12, 1111],
+        (Date, _) => always(91),
+        (Time, _) => always(92),
+        (Datetime | Timestamp, _) => always(93),
+        (Char | Uuid | Inet4 | Inet6, _) => always(1),
+        (TinyText | Text | MediumText | LongText, _) => always(2005),
+        _ => always(12),
+    }
+}
+
+/// True of an unsigned value that the signed type cannot hold, and of a NULL SET or JSON.
+#[inline]
+pub fn has_other_type(codec: Codec, cell: Cell<'_>) -> bool {
+    matches!(
+        (codec, cell),
+        (Codec::UInt, Cell::Bytes([.., 0x80..=0xff])) | (Codec::Set | Codec::Json, Cell::Null)
+    )
+}

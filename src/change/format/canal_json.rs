@@ -1,0 +1,248 @@
+//! Canal's FlatMessage.
+
+use std::io::Write;
+
+use jiff::tz::TimeZone;
+
+use super::fragment::{Fragment, PerLayout, close};
+use super::{FormatOptions, Moment, canal};
+use crate::binlog::Malformed;
+use crate::binlog::rows::{Cell, Operation};
+use crate::binlog::value::Codec;
+use crate::change::layout::{Field, Layout};
+use crate::change::statement::{EventType, Statement};
+use crate::change::text::escape::CANAL;
+use crate::change::text::{put_i64, put_u64};
+use crate::change::{Body, Change, Rows};
+
+pub struct CanalJson {
+    options: FormatOptions,
+    tables: PerLayout<Prebuilt>,
+    shape: Vec<Showing>,
+}
+
+/// What a message's rows make of a column's entries in the maps of types.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Showing {
+    Absent,
+    Usual,
+    OtherType,
+}
+
+struct Prebuilt {
+    /// `"name":"` for each field.
+    names: Vec<Fragment>,
+    database: Fragment,
+    /// The shape of the table's last message, which the next two are for.
+    shape: Vec<Showing>,
+    before_old: Vec<u8>,
+    after_old: Vec<u8>,
+}
+
+impl CanalJson {
+    pub fn new(options: FormatOptions) -> Self {
+        Self {
+            options,
+            tables: PerLayout::default(),
+            shape: Vec::new(),
+        }
+    }
+
+    /// Appends one message with the `picked` rows, or nothing for BEGIN and COMMIT.
+    pub fn write(
+        &mut self,
+        change: &Change<'_>,
+        picked: impl Iterator<Item = usize> + Clone,
+        now: Moment,
+        out: &mut Vec<u8>,
+    ) -> Result<(), Malformed> {
+        let event_type = match change.body {
+            Body::Begin | Body::Commit(_) => return Ok(()),
+            Body::Rows(rows) => {
+                self.rows(change, rows, picked, now, out)?;
+                rows.event_type()
+            }
+            Body::Statement(statement) => {
+                self.statement(change, statement, now, out);
+                statement.event_type
+            }
+        };
+        put_u64(out, now.nanos / 1_000_000);
+        match event_type {
+            EventType::Insert => out.extend_from_slice(br#","type":"INSERT"}"#),
+            EventType::Update => out.extend_from_slice(br#","type":"UPDATE"}"#),
+            EventType::Delete => out.extend_from_slice(br#","type":"DELETE"}"#),
+            other => _ = write!(out, r#","type":"{}"}}"#, other.name()),
+        }
+        Ok(())
+    }
+
+    fn rows(
+        &mut self,
+        change: &Change<'_>,
+        rows: Rows<'_>,
+        picked: impl Iterator<Item = usize> + Clone,
+        now: Moment,
+        out: &mut Vec<u8>,
+    ) -> Result<(), Malformed> {
+        let (layout, zone) = (rows.layout, &self.options.time_zone);
+        let table = self.tables.get(layout, || Prebuilt::new(layout));
+        self.shape.clear();
+        self.shape.resize(layout.fields.len(), Showing::Absent);
+        out.extend_from_slice(br#"{"data":["#);
+        for (before, after) in picked.clone().map(|row| rows.images(row)) {
+            out.push(b'{');
+            for ((field, name), showing) in layout.fields.iter().zip(&table.names).zip(&mut self.shape) {
+                let cell = field.latest(before, after);
+                if cell.is_known() {
+                    // One large unsigned value widens the type for all rows.
+                    let stays_wide = *showing == Showing::OtherType && field.codec == Codec::UInt;
+                    *showing = match stays_wide || canal::has_other_type(field.codec, cell) {
+                        true => Showing::OtherType,
+                        false => Showing::Usual,
+                    };
+                    put_member(out, name, field, cell, zone)?;
+                }
+            }
+            close(out, b'}');
+            out.push(b',');
+        }
+        close(out, b']');
+        table.database.put(out);
+        put_origin(out, change, now, self.options.canal_gtids);
+        if table.shape != self.shape || table.before_old.is_empty() {
+            table.reshape(layout, &self.shape);
+        }
+        out.extend_from_slice(&table.before_old);
+        if rows.operation == Operation::Update {
+            out.push(b'[');
+            for (before, after) in picked.map(|row| rows.images(row)) {
+                out.push(b'{');
+                for (field, name) in layout.fields.iter().zip(&table.names) {
+                    let old = before.cell(field.index);
+                    if !field.keeps(old, after.cell(field.index)) && old.is_known() {
+                        put_member(out, name, field, old, zone)?;
+                    }
+                }
+                close(out, b'}');
+                out.push(b',');
+            }
+            close(out, b']');
+        } else {
+            out.extend_from_slice(b"null");
+        }
+        out.extend_from_slice(&table.after_old);
+        Ok(())
+    }
+
+    fn statement(&self, change: &Change<'_>, statement: &Statement, now: Moment, out: &mut Vec<u8>) {
+        out.extend_from_slice(br#"{"data":null,"database":"#);
+        CANAL.put_quoted(out, &statement.database);
+        out.extend_from_slice(br#","es":"#);
+        put_origin(out, change, now, self.options.canal_gtids);
+        _ = write!(out, r#","isDdl":{}"#, statement.is_ddl());
+        out.extend_from_slice(br#","mysqlType":null,"old":null,"pkNames":null,"sql":"#);
+        CANAL.put_quoted(out, &statement.sql);
+        out.extend_from_slice(br#","sqlType":null,"table":"#);
+        CANAL.put_quoted(out, &statement.table);
+        out.extend_from_slice(br#","ts":"#);
+    }
+}
+
+/// From the value of `es` to that of `id`.
+#[inline]
+fn put_origin(out: &mut Vec<u8>, change: &Change<'_>, now: Moment, with_gtids: bool) {
+    put_u64(out, u64::from(change.place.timestamp) * 1000);
+    out.extend_from_slice(br#","gtid":""#);
+    if with_gtids {
+        _ = write!(out, "{}", change.gtids);
+    }
+    out.extend_from_slice(br#"","id":"#);
+    put_u64(out, now.batch);
+}
+
+#[inline(always)]
+fn put_member(
+    out: &mut Vec<u8>,
+    name: &Fragment,
+    field: &Field,
+    cell: Cell<'_>,
+    zone: &TimeZone,
+) -> Result<(), Malformed> {
+    name.put(out);
+    if let Cell::Bytes(bytes) = cell {
+        canal::put_value::<true>(out, field.codec.decode(bytes)?, zone)?;
+        out.extend_from_slice(b"\",");
+    } else {
+        out.pop();
+        out.extend_from_slice(b"null,");
+    }
+    Ok(())
+}
+
+impl Prebuilt {
+    fn new(layout: &Layout) -> Self {
+        let name = |field| {
+            Fragment::build(|out| {
+                CANAL.put_quoted(out, &layout.column(field).name);
+                out.extend_from_slice(b":\"");
+            })
+        };
+        Self {
+            names: layout.fields.iter().map(name).collect(),
+            database: Fragment::build(|out| {
+                out.extend_from_slice(br#","database":"#);
+                CANAL.put_quoted(out, &layout.table.name.database);
+                out.extend_from_slice(br#","es":"#);
+            }),
+            shape: Vec::new(),
+            before_old: Vec::new(),
+            after_old: Vec::new(),
+        }
+    }
+
+    /// The types' names are dear to build, and change only with the set of columns.
+    fn reshape(&mut self, layout: &Layout, shape: &[Showing]) {
+        let is_absent = |showing: &Showing| *showing == Showing::Absent;
+        let shown = || {
+            let all = layout.fields.iter().zip(&self.names).zip(shape);
+            all.filter(|(_, showing)| !is_absent(showing))
+        };
+        if self.before_old.is_empty() || !self.shape.iter().map(is_absent).eq(shape.iter().map(is_absent)) {
+            let out = &mut self.before_old;
+            out.clear();
+            out.extend_from_slice(br#","isDdl":false,"mysqlType":{"#);
+            for ((field, name), _) in shown() {
+                name.put(out);
+                CANAL.put_str(out, &layout.column(field).data_type.mysql_type());
+                out.extend_from_slice(b"\",");
+            }
+            close(out, b'}');
+            out.extend_from_slice(br#","old":"#);
+        }
+        let out = &mut self.after_old;
+        out.clear();
+        out.extend_from_slice(br#","pkNames":["#);
+        for ((field, _), _) in shown().filter(|((field, _), _)| field.is_key) {
+            CANAL.put_quoted(out, &layout.column(field).name);
+            out.push(b',');
+        }
+        match out.pop() {
+            Some(b',') => out.push(b']'),
+            _ => out.extend_from_slice(b"null"),
+        }
+        out.extend_from_slice(br#","sql":"","sqlType":{"#);
+        for ((field, name), showing) in shown() {
+            name.put(out);
+            out.pop();
+            let code = canal::sql_types(layout, field)[usize::from(*showing == Showing::OtherType)];
+            put_i64(out, code.into());
+            out.push(b',');
+        }
+        close(out, b'}');
+        out.extend_from_slice(br#","table":"#);
+        CANAL.put_quoted(out, &layout.table.name.table);
+        out.extend_from_slice(br#","ts":"#);
+        shape.clone_into(&mut self.shape);
+    }
+}

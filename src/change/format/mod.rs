@@ -1,0 +1,139 @@
+//! Writes changes straight into an output buffer, from fragments built once for each table.
+
+mod canal;
+pub mod canal_json;
+pub mod canal_protobuf;
+pub mod debezium;
+mod fragment;
+mod protobuf;
+mod readable;
+
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use jiff::tz::TimeZone;
+
+use self::canal_json::CanalJson;
+use self::canal_protobuf::CanalProtobuf;
+use self::debezium::{Debezium, DecimalMode, Lines};
+use super::rules::Needs;
+use super::{Body, Change, Stopped};
+use crate::binlog::Malformed;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum Format {
+    /// For people; its layout may change
+    Text,
+    /// One of Canal's flat messages a line
+    CanalJson,
+    /// A 4-byte big-endian length, then one of Canal's entries
+    CanalProtobuf,
+    /// One {"topic","key","value"} a line
+    DebeziumJson,
+}
+
+#[derive(Debug, Clone)]
+pub struct FormatOptions {
+    /// For TIMESTAMP, except in Debezium's format, which gives UTC.
+    pub time_zone: TimeZone,
+    /// Fills Canal's `gtid` fields, as its GTID mode does.
+    pub canal_gtids: bool,
+    /// Debezium's topic prefix.
+    pub name: String,
+    pub schemas: bool,
+    pub decimals: DecimalMode,
+}
+
+/// What messages say about their own making.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Moment {
+    /// Canal's batch id.
+    pub batch: u64,
+    /// Since 1970.
+    pub nanos: u64,
+}
+
+impl Moment {
+    /// The next batch, at the present time.
+    pub fn next(self) -> Self {
+        let now = SystemTime::now().duration_since(UNIX_EPOCH);
+        Self {
+            batch: self.batch + 1,
+            nanos: now.map_or(0, |now| now.as_nanos() as u64),
+        }
+    }
+}
+
+impl Format {
+    pub fn needs(self) -> Needs {
+        Needs {
+            rows_only: self == Self::DebeziumJson,
+            whole_values: false,
+            markers: false,
+        }
+    }
+}
+
+/// Any format, framed for a byte stream.
+pub enum Encoder {
+    Text(TimeZone),
+    CanalJson(CanalJson),
+    CanalProtobuf(CanalProtobuf),
+    Debezium(Box<Debezium>),
+}
+
+impl Encoder {
+    pub fn new(format: Format, options: FormatOptions) -> Self {
+        match format {
+            Format::Text => Self::Text(options.time_zone),
+            Format::CanalJson => Self::CanalJson(CanalJson::new(options)),
+            Format::CanalProtobuf => Self::CanalProtobuf(CanalProtobuf::new(options)),
+            Format::DebeziumJson => Self::Debezium(Box::new(Debezium::new(options))),
+        }
+    }
+
+    /// Appends the whole change, or nothing.
+    #[inline]
+    pub fn write(&mut self, change: &Change<'_>, now: Moment, out: &mut Vec<u8>) -> Result<(), Stopped> {
+        let start = out.len();
+        let rows = match change.body {
+            Body::Rows(rows) => 0..rows.count(),
+            _ => 0..0,
+        };
+        let written = match self {
+            Self::Text(zone) => readable::write(change, zone, out),
+            Self::CanalJson(encoder) => encoder.write(change, rows, now, out).map(|()| {
+                if out.len() > start {
+                    out.push(b'\n');
+                }
+            }),
+            Self::CanalProtobuf(encoder) => {
+                out.extend_from_slice(&[0; 4]);
+                encoder.write(change, rows, out).and_then(|()| {
+                    let len = u32::try_from(out.len() - start - 4)
+                        .map_err(|_| Malformed::Invalid("its entry is larger than 4 GiB"))?;
+                    out[start..start + 4].copy_from_slice(&len.to_be_bytes());
+                    Ok(())
+                })
+            }
+            Self::Debezium(encoder) => encoder.write(change, rows, now, &mut Lines(out)),
+        };
+        written.map_err(|cause| {
+            out.truncate(start);
+            change.unwritable(cause)
+        })
+    }
+}
+
+impl Change<'_> {
+    /// The error for a change that an encoder refused.
+    #[cold]
+    pub fn unwritable(&self, cause: Malformed) -> Stopped {
+        match self.body {
+            Body::Rows(rows) => {
+                let name = &rows.layout.table.name;
+                self.stop(format_args!("a row of {}.{} cannot be read: {cause}", name.database, name.table))
+            }
+            _ => self.stop(cause),
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! The change stream that `tail`, Canal clients and sinks share, and its formats. No I/O.
+//!
+//! A driver calls [`Stream::advance`] and does what each [`Step`] asks. Every transaction is first
+//! surveyed to its end, and then the part of it that was committed is delivered.
+
+mod choice;
+pub mod format;
+pub mod layout;
+pub mod rules;
+mod select;
+pub mod statement;
+mod stream;
+mod survey;
+mod tables;
+#[cfg(test)]
+mod tests;
+mod text;
+mod walk;
+
+use std::fmt::Display;
+
+use serde::{Deserialize, Serialize};
+
+pub use self::choice::TableChoice;
+use self::layout::Layout;
+use self::statement::{EventType, Statement};
+pub use self::stream::{Setup, Step, Stream};
+use crate::binlog::gtid::{Gtid, GtidSet};
+use crate::binlog::gtid_event::CommitOrder;
+use crate::binlog::progress::LogOffset;
+use crate::binlog::rows::{Image, Operation, RowBlock};
+
+/// Where a stream goes on. It counts the log's events and rows, so no filter affects it.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Token {
+    /// Where the transaction starts. For the rows of an XA transaction, where its commit does.
+    pub at: LogOffset,
+    /// How many of its events are behind. Those inside a compressed transaction count.
+    pub event: u64,
+    /// How many rows of the next event are behind.
+    pub row: u32,
+}
+
+impl Token {
+    /// The token between transactions at `at`.
+    pub fn before(at: LogOffset) -> Self {
+        Self { at, event: 0, row: 0 }
+    }
+}
+
+/// Why a stream cannot go on.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{file}, offset {offset}: {cause}")]
+pub struct Stopped {
+    pub file: String,
+    pub offset: u64,
+    pub cause: String,
+}
+
+/// What an event's header says. Inside a compressed transaction, the extent is the payload's.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Place {
+    pub offset: u64,
+    pub len: u32,
+    pub server_id: u32,
+    /// Seconds since 1970.
+    pub timestamp: u32,
+}
+
+impl Place {
+    fn stop(&self, file: &str, cause: impl Display) -> Stopped {
+        Stopped {
+            file: file.to_owned(),
+            offset: self.offset,
+            cause: cause.to_string(),
+        }
+    }
+}
+
+/// What the events that open a transaction say.
+#[derive(Debug, Clone, Default)]
+pub struct Transaction {
+    pub gtid: Option<Gtid>,
+    pub order: CommitOrder,
+    pub thread: Option<u32>,
+    /// The id of an XA transaction, as the server prints it.
+    pub xa: Option<String>,
+}
+
+/// One entry of the stream.
+#[derive(Clone, Copy)]
+pub struct Change<'a> {
+    pub body: Body<'a>,
+    pub file: &'a str,
+    pub place: Place,
+    pub transaction: &'a Transaction,
+    /// The executed set, with this transaction.
+    pub gtids: &'a GtidSet,
+    /// Resumes after this change.
+    pub token: Token,
+}
+
+#[derive(Clone, Copy)]
+pub enum Body<'a> {
+    Begin,
+    /// With the server's XID, or zero.
+    Commit(u64),
+    Rows(Rows<'a>),
+    Statement(&'a Statement),
+}
+
+/// The rows of one event, or a few megabytes of them. There is at least one.
+#[derive(Clone, Copy)]
+pub struct Rows<'a> {
+    pub layout: &'a Layout,
+    pub operation: Operation,
+    pub table_id: u64,
+    /// Resumes at the first of these rows.
+    pub start: Token,
+    block: &'a RowBlock,
+}
+
+impl<'a> Rows<'a> {
+    pub fn count(&self) -> usize {
+        self.block.row_count
+    }
+
+    /// The row before and after the change. An insert's or delete's other image is all absent.
+    #[inline]
+    pub fn images(&self, row: usize) -> (Image<'a>, Image<'a>) {
+        let (before, after) = self.block.row(row);
+        match self.operation {
+            Operation::Delete => (before, after.emptied()),
+            _ => (before, after),
+        }
+    }
+
+    /// Resumes at `row`. Its `row` is that row's index in the event.
+    pub fn token_at(&self, row: usize) -> Token {
+        Token {
+            row: self.start.row + row as u32,
+            ..self.start
+        }
+    }
+
+    pub fn event_type(&self) -> EventType {
+        self.operation.into()
+    }
+}
+
+impl Change<'_> {
+    /// An error at this change's position.
+    pub fn stop(&self, cause: impl Display) -> Stopped {
+        self.place.stop(self.file, cause)
+    }
+}

@@ -1,0 +1,117 @@
+//! What a subscription leaves out of its changes, besides whole tables.
+
+use std::str::FromStr;
+
+use regex_automata::meta::Regex;
+use regex_automata::util::syntax;
+use regex_syntax::hir::{Hir, Look};
+
+use crate::binlog::gtid::{Gtid, Uuid};
+use crate::filter::{ColumnRules, Expression};
+
+#[derive(Debug, Clone, Default)]
+pub struct ChangeRules {
+    pub columns: ColumnRules,
+    pub condition: Option<Expression>,
+    pub skip: Vec<Skip>,
+    pub skip_ddl: Vec<DdlPattern>,
+    pub include_gtid_sources: Vec<Uuid>,
+    pub exclude_gtid_sources: Vec<Uuid>,
+    pub on_unknown_table: OnUnknownTable,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum Skip {
+    Insert,
+    Update,
+    Delete,
+    Ddl,
+    /// BEGIN, END and XA COMMIT
+    Transaction,
+    /// The SQL that a server logs beside rows
+    StatementText,
+}
+
+/// What to do with rows whose columns cannot be named.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum OnUnknownTable {
+    /// End with an error
+    #[default]
+    Stop,
+    /// Leave the rows out, with a warning
+    Skip,
+    /// Call the columns @1, @2 and so on
+    Number,
+}
+
+/// What a stream's reader can take.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Needs {
+    /// DML that was logged as a statement stops the stream, and text beside rows is left out.
+    pub rows_only: bool,
+    /// A JSON value that cannot be rebuilt stops the stream, instead of being left out.
+    pub whole_values: bool,
+    /// BEGIN and COMMIT come whatever the rules say.
+    pub markers: bool,
+}
+
+impl ChangeRules {
+    /// The first configuration key in use that would hide something.
+    pub fn first_filter(&self) -> Option<&'static str> {
+        let keys = [
+            ("include_columns", self.columns.include.is_empty()),
+            ("exclude_columns", self.columns.exclude.is_empty()),
+            ("where", self.condition.is_none()),
+            ("skip", self.skip.is_empty()),
+            ("skip_ddl", self.skip_ddl.is_empty()),
+            ("include_gtid_sources", self.include_gtid_sources.is_empty()),
+            ("exclude_gtid_sources", self.exclude_gtid_sources.is_empty()),
+        ];
+        keys.into_iter().find(|(_, unused)| !unused).map(|(key, _)| key)
+    }
+
+    #[inline]
+    pub(super) fn skips(&self, what: Skip) -> bool {
+        self.skip.contains(&what)
+    }
+
+    /// A transaction without a MySQL GTID has no source, so no list holds it.
+    pub(super) fn takes_source(&self, gtid: Option<&Gtid>) -> bool {
+        let lists = |sources: &[Uuid]| matches!(gtid, Some(Gtid::MySql(origin, _)) if sources.contains(&origin.uuid));
+        (self.include_gtid_sources.is_empty() || lists(&self.include_gtid_sources))
+            && !lists(&self.exclude_gtid_sources)
+    }
+}
+
+/// Matches the whole of a statement, ignoring case. A dot matches a line break too.
+#[derive(Debug, Clone)]
+pub struct DdlPattern(Regex);
+
+impl DdlPattern {
+    pub(super) fn matches(&self, statement: &str) -> bool {
+        self.0.is_match(statement)
+    }
+}
+
+impl FromStr for DdlPattern {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let config = syntax::Config::new().case_insensitive(true).dot_matches_new_line(true);
+        let tree = syntax::parse_with(text, &config).map_err(|error| error.to_string())?;
+        let whole = Hir::concat(vec![Hir::look(Look::Start), tree, Hir::look(Look::End)]);
+        let regex = Regex::builder().build_from_hir(&whole);
+        regex.map(Self).map_err(|error| format!("{error}; simplify the pattern"))
+    }
+}
+
+pub fn parse_source_uuid(text: &str) -> Result<Uuid, String> {
+    Uuid::parse(text.trim())
+        .ok_or_else(|| format!("{text:?} is not a UUID; write the server's @@server_uuid"))
+}
+
+/// A name such as `Asia/Shanghai`, or an offset such as `+08:00`.
+pub fn parse_time_zone(text: &str) -> Result<jiff::tz::TimeZone, String> {
+    let zone = jiff::fmt::temporal::DateTimeParser::new().parse_time_zone(text);
+    zone.map_err(|_| format!("{text:?} is not a time zone; write it as Asia/Shanghai or +08:00"))
+}

@@ -1,0 +1,341 @@
+//! Turns the events of a committed transaction into the changes that a subscription wants.
+
+mod rows;
+mod statements;
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::rules::{ChangeRules, Skip};
+use super::statement::{EventType, Statement};
+use super::tables::Tables;
+use super::walk::{Piece, Source};
+use super::{Body, Change, Place, Rows, Setup, Stopped, Token, Transaction};
+use crate::binlog::batch::Entry;
+use crate::binlog::event::Kind;
+use crate::binlog::gtid::GtidSet;
+use crate::binlog::gtid_event::{self, CommitOrder, MariaGtidEvent};
+use crate::binlog::progress::{LogOffset, Progress};
+use crate::binlog::reader::Reader;
+use crate::binlog::rows::{Operation, RowBlock};
+use crate::filter::EntryFacts;
+
+pub enum Selected {
+    Change(Token),
+    Wait,
+    /// The piece is used up.
+    Nothing,
+}
+
+#[derive(Default)]
+enum Content {
+    #[default]
+    Begin,
+    Commit(u64),
+    /// The selector's block.
+    Rows {
+        table: usize,
+        table_id: u64,
+        operation: Operation,
+        start: Token,
+    },
+    Statement(Box<Statement>),
+}
+
+#[derive(Default)]
+struct Item {
+    content: Content,
+    place: Place,
+    token: Token,
+}
+
+/// What lasts for one transaction.
+#[derive(Default)]
+struct Delivery {
+    /// The changes up to here were delivered before.
+    resume: Token,
+    end: LogOffset,
+    /// The number of the event in hand.
+    event: u64,
+    /// In reverse order.
+    undone: Vec<Range<u64>>,
+    is_two_phase: bool,
+    /// Between BEGIN and COMMIT.
+    is_open: bool,
+    /// BEGIN waits for the first change that is wanted.
+    begin: Option<Item>,
+    has_delivered: bool,
+    /// The SQL behind the rows that follow, which waits until their tables are known.
+    text: Option<statements::Text>,
+    /// The variables of the statement that follows.
+    context: Vec<Item>,
+    /// Whether the block is open on the event in hand.
+    in_rows: bool,
+}
+
+pub struct Selector {
+    setup: Setup,
+    tables: Tables,
+    block: RowBlock,
+    delivery: Delivery,
+    transaction: Transaction,
+    /// BEGIN's default database, if statement text has to be judged.
+    database: Vec<u8>,
+    file_name: Arc<str>,
+    ready: VecDeque<Item>,
+    current: Item,
+}
+
+impl Selector {
+    pub fn new(setup: Setup) -> Self {
+        Self {
+            setup,
+            tables: Tables::default(),
+            block: RowBlock::default(),
+            delivery: Delivery::default(),
+            transaction: Transaction::default(),
+            database: Vec::new(),
+            file_name: Arc::default(),
+            ready: VecDeque::new(),
+            current: Item::default(),
+        }
+    }
+
+    pub fn rules(&self) -> &ChangeRules {
+        &self.setup.rules
+    }
+
+    /// Starts on the transaction from `resume.at` to `end`. With `is_two_phase` that is an XA
+    /// COMMIT, and the events of its prepare come first.
+    pub fn begin(&mut self, resume: Token, end: LogOffset, mut undone: Vec<Range<u64>>, is_two_phase: bool) {
+        undone.reverse();
+        self.delivery = Delivery {
+            resume,
+            end,
+            undone,
+            is_two_phase,
+            has_delivered: resume != Token::before(resume.at),
+            ..Delivery::default()
+        };
+        self.transaction = Transaction::default();
+        self.database.clear();
+        self.tables.end_statement();
+    }
+
+    /// Lets go of the transaction, and says whether it had two phases.
+    pub fn finish(&mut self) -> bool {
+        self.block.close();
+        std::mem::take(&mut self.delivery).is_two_phase
+    }
+
+    #[inline]
+    pub fn change<'a>(&'a self, gtids: &'a GtidSet) -> Change<'a> {
+        let body = match self.current.content {
+            Content::Begin => Body::Begin,
+            Content::Commit(xid) => Body::Commit(xid),
+            Content::Statement(ref statement) => Body::Statement(statement),
+            Content::Rows { table, table_id, operation, start } => Body::Rows(Rows {
+                layout: self.tables.get(table).layout().expect("rows are cut by a layout"),
+                operation,
+                table_id,
+                start,
+                block: &self.block,
+            }),
+        };
+        Change {
+            body,
+            file: &self.file_name,
+            place: self.current.place,
+            transaction: &self.transaction,
+            gtids,
+            token: self.current.token,
+        }
+    }
+
+    /// Reads from the start of `piece` until there is a change.
+    pub fn advance(&mut self, piece: &mut Piece, progress: &Progress) -> Result<Selected, Stopped> {
+        let source = &*piece.source;
+        if !Arc::ptr_eq(&self.file_name, &source.file_name) {
+            self.file_name = Arc::clone(&source.file_name);
+        }
+        loop {
+            if let Some(item) = self.ready.pop_front() {
+                self.current = item;
+                return Ok(Selected::Change(self.current.token));
+            }
+            let Some(entry) = source.batch.entries()[piece.range.clone()].first() else {
+                return Ok(Selected::Nothing);
+            };
+            let here = Here { source, entry, progress };
+            if !self.event(here).map_err(|cause| source.stop(entry, cause.0))? {
+                return Ok(Selected::Wait);
+            }
+            if self.delivery.in_rows {
+                continue;
+            }
+            if entry.marks.ends_statement() {
+                self.tables.end_statement();
+                self.delivery.text = None;
+            }
+            if self.delivery.is_open && entry.marks.ends_transaction() && !source.is_unpacked() {
+                self.commit(here, 0).map_err(|cause| source.stop(entry, cause.0))?;
+            }
+            self.delivery.event += 1;
+            piece.range.start += 1;
+        }
+    }
+
+    /// False if the event has to wait for a definition.
+    #[inline]
+    fn event(&mut self, here: Here<'_>) -> Result<bool, Cause> {
+        let (batch, kind) = (&here.source.batch, here.entry.kind);
+        let event = batch.event(here.entry);
+        match kind {
+            Kind::TABLE_MAP => {
+                // MySQL 5.1 logged a lone statement on a MyISAM table without BEGIN.
+                self.open(here)?;
+                self.tables.map(event, batch.format(), &mut self.setup.tables)?;
+            }
+            Kind::XID => self.commit(here, Reader::new(event.body()).u64()?)?,
+            _ if kind.is_rows() => return self.rows(here),
+            _ if kind.is_gtid() => {
+                self.transaction.gtid = gtid_event::gtid_of(event)?;
+                self.transaction.order = CommitOrder::of(event);
+                if kind == Kind::MARIADB_GTID {
+                    let opening = MariaGtidEvent::parse(event)?;
+                    if !opening.is_standalone() {
+                        self.transaction.xa = opening.xa_id();
+                        self.open(here)?;
+                    }
+                }
+            }
+            _ if kind.is_statement() => self.statement(here)?,
+            _ if kind.is_statement_text() => self.keep_text(here),
+            _ if kind.is_statement_context() => self.keep_context(here)?,
+            _ => {}
+        }
+        Ok(true)
+    }
+
+    #[inline]
+    fn open(&mut self, here: Here<'_>) -> Result<(), Cause> {
+        if !std::mem::replace(&mut self.delivery.is_open, true)
+            && !self.delivery.has_delivered
+            && self.takes_marker(here, "TRANSACTIONBEGIN")?
+        {
+            self.delivery.begin = Some(self.item(here, Content::Begin));
+        }
+        Ok(())
+    }
+
+    fn commit(&mut self, here: Here<'_>, xid: u64) -> Result<(), Cause> {
+        self.delivery.is_open = false;
+        if self.delivery.has_delivered && !self.is_behind() && self.takes_marker(here, "TRANSACTIONEND")? {
+            let mut item = self.item(here, Content::Commit(xid));
+            if !self.delivery.is_two_phase {
+                item.token = Token::before(self.delivery.end);
+            }
+            self.ready.push_back(item);
+        }
+        Ok(())
+    }
+
+    /// Queues a change behind the BEGIN that has waited for it.
+    #[inline]
+    fn deliver(&mut self, item: Item) {
+        if let Some(begin) = self.delivery.begin.take() {
+            self.ready.push_back(begin);
+        }
+        self.ready.push_back(item);
+        self.delivery.has_delivered = true;
+    }
+
+    /// An item that is all of the event in hand.
+    #[inline]
+    fn item(&self, here: Here<'_>, content: Content) -> Item {
+        Item {
+            content,
+            place: here.source.place(here.entry),
+            token: self.token(self.delivery.event + 1, 0),
+        }
+    }
+
+    #[inline]
+    fn token(&self, event: u64, row: u32) -> Token {
+        let at = self.delivery.resume.at;
+        Token { at, event, row }
+    }
+
+    /// Whether the event in hand was delivered before the stream resumed.
+    #[inline]
+    fn is_behind(&self) -> bool {
+        self.delivery.event < self.delivery.resume.event
+    }
+
+    #[inline]
+    fn is_undone(&mut self) -> bool {
+        let Delivery { undone, event, .. } = &mut self.delivery;
+        while undone.pop_if(|range| range.end <= *event).is_some() {}
+        undone.last().is_some_and(|range| range.contains(event))
+    }
+
+    #[inline]
+    fn takes_marker(&self, here: Here<'_>, entry_type: &str) -> Result<bool, Cause> {
+        // A marker's header has no type, which protobuf reads as this default.
+        let names = (entry_type, EventType::Update, "", "");
+        Ok(self.setup.needs.markers
+            || (!self.rules().skips(Skip::Transaction)
+                && self.meets_condition(here, here.source.place(here.entry), names)?))
+    }
+
+    /// Applies `where` to an entry with this entry type, event type, database and table.
+    #[inline]
+    fn meets_condition(
+        &self,
+        here: Here<'_>,
+        place: Place,
+        (entry_type, event_type, database, table): (&str, EventType, &str, &str),
+    ) -> Result<bool, Cause> {
+        let Some(condition) = &self.rules().condition else {
+            return Ok(true);
+        };
+        let gtids = condition.reads_gtid().then(|| here.progress.gtids.to_string());
+        Ok(condition.passes(&EntryFacts {
+            entry_type,
+            event_type: event_type.name(),
+            database,
+            table,
+            file: &here.source.file_name,
+            offset: place.offset,
+            server_id: place.server_id,
+            execute_time_ms: u64::from(place.timestamp) * 1000,
+            event_length: place.len.into(),
+            gtid: gtids.as_deref().unwrap_or_default(),
+        })?)
+    }
+}
+
+/// The event in hand.
+#[derive(Clone, Copy)]
+struct Here<'a> {
+    source: &'a Source,
+    entry: &'a Entry,
+    progress: &'a Progress,
+}
+
+impl Here<'_> {
+    fn at(&self) -> LogOffset {
+        self.source.at(self.source.place(self.entry).offset)
+    }
+}
+
+/// Why the stream stops at the event in hand.
+struct Cause(String);
+
+impl<T: std::fmt::Display> From<T> for Cause {
+    #[cold]
+    fn from(cause: T) -> Self {
+        Self(cause.to_string())
+    }
+}

@@ -1,0 +1,137 @@
+//! Selects statements, their variables, and the text beside rows.
+
+use super::{Cause, Content, Here, Item, Selector};
+use crate::binlog::event::Kind;
+use crate::binlog::progress::xid_key;
+use crate::binlog::query::{Control, Query, plain_dialect, statement_text};
+use crate::change::rules::Skip;
+use crate::change::statement::{self, EventType, Judge, Role, Statement};
+use crate::change::{Place, Token};
+
+/// Bounds the variables that wait for their statement.
+const CONTEXT_MAX: usize = 1 << 16;
+
+pub struct Text {
+    sql: bytes::Bytes,
+    kind: Kind,
+    place: Place,
+    token: Token,
+}
+
+impl Selector {
+    pub(super) fn statement(&mut self, here: Here<'_>) -> Result<(), Cause> {
+        let batch = &here.source.batch;
+        let query = Query::parse(batch.event(here.entry))?;
+        let statement = match query.control() {
+            Some(control @ (Control::Begin | Control::XaStart(_))) => {
+                self.transaction.thread = Some(query.thread);
+                if let Control::XaStart(xid) = control {
+                    self.transaction.xa = Some(xid_key(xid));
+                }
+                if !self.setup.tables.takes_all() {
+                    self.database.extend_from_slice(query.database);
+                }
+                return self.open(here);
+            }
+            Some(Control::Commit | Control::XaEnd(_)) => return self.commit(here, 0),
+            Some(Control::XaCommit(xid)) => {
+                self.transaction.xa = Some(xid_key(xid));
+                let is_wanted = self.delivery.has_delivered && !self.setup.needs.rows_only;
+                let sql = String::from_utf8_lossy(query.raw_text).into_owned();
+                is_wanted.then(|| Statement::new(Role::XaCommit, EventType::XaCommit, sql))
+            }
+            Some(Control::Rollback | Control::XaRollback(_)) => None,
+            None if self.is_behind() => None,
+            None => {
+                let is_undone = self.is_undone();
+                let mut judge = Judge { setup: &mut self.setup, at: here.at() };
+                judge.statement(&query, batch.format(), is_undone)?
+            }
+        };
+        let context = std::mem::take(&mut self.delivery.context);
+        let place = here.source.place(here.entry);
+        let Some(statement) = statement else {
+            return Ok(());
+        };
+        if !self.takes(here, place, &statement)? {
+            return Ok(());
+        }
+        if statement.role == Role::Data && self.setup.needs.rows_only {
+            return Err(statement::needs_rows(&statement, "this format holds only rows").into());
+        }
+        let mut item = self.item(here, Content::Statement(Box::new(statement)));
+        if !self.delivery.is_open {
+            item.token = Token::before(self.delivery.end);
+        }
+        for item in context.into_iter().chain([item]) {
+            self.deliver(item);
+        }
+        Ok(())
+    }
+
+    pub(super) fn keep_context(&mut self, here: Here<'_>) -> Result<(), Cause> {
+        if self.is_behind() || self.setup.needs.rows_only {
+            return Ok(());
+        }
+        if self.delivery.context.len() == CONTEXT_MAX {
+            return Err(format!("a statement has more than {CONTEXT_MAX} variables; set binlog_format=ROW on the source").into());
+        }
+        if let Some(sql) = statement::variable(here.source.batch.event(here.entry))? {
+            let statement = Statement::new(Role::Remark, EventType::Query, sql);
+            let item = self.item(here, Content::Statement(Box::new(statement)));
+            self.delivery.context.push(item);
+        }
+        Ok(())
+    }
+
+    pub(super) fn keep_text(&mut self, here: Here<'_>) {
+        let is_wanted = !self.is_behind()
+            && !self.setup.needs.rows_only
+            && !self.rules().skips(Skip::StatementText);
+        let batch = &here.source.batch;
+        self.delivery.text = is_wanted.then(|| Text {
+            sql: batch.bytes().slice_ref(statement_text(batch.event(here.entry))),
+            kind: here.entry.kind,
+            place: here.source.place(here.entry),
+            token: self.token(self.delivery.event + 1, 0),
+        });
+    }
+
+    /// Called when the first of the statement's rows are about to be delivered.
+    pub(super) fn deliver_text(&mut self, here: Here<'_>, text: Text) -> Result<(), Cause> {
+        let mut written = self.tables.of_statement().peekable();
+        let Some(first) = written.peek().map(|known| &known.name) else {
+            return Ok(());
+        };
+        let mut judge = Judge { setup: &mut self.setup, at: here.at() };
+        if !written.all(|known| known.passes() && judge.has_all_columns(&known.name)) {
+            return Ok(());
+        }
+        // MariaDB logs no default database here, so a bare name counts as the written table's.
+        let database = str::from_utf8(&self.database).ok().filter(|it| !it.is_empty());
+        let dialect = plain_dialect(here.source.batch.format());
+        if !judge.text_passes(&text.sql, database.unwrap_or(&first.database), dialect)? {
+            return Ok(());
+        }
+        let sql = String::from_utf8_lossy(&text.sql).into_owned();
+        let mut statement = Statement::new(Role::Remark, EventType::Query, sql);
+        if text.kind == Kind::ROWS_QUERY {
+            statement.table.clone_from(&first.table);
+        }
+        drop(written);
+        if self.takes(here, text.place, &statement)? {
+            self.deliver(Item {
+                content: Content::Statement(Box::new(statement)),
+                place: text.place,
+                token: text.token,
+            });
+        }
+        Ok(())
+    }
+
+    fn takes(&self, here: Here<'_>, place: Place, statement: &Statement) -> Result<bool, Cause> {
+        let Statement { event_type, database, table, .. } = statement;
+        Ok(!statement.is_skipped(self.rules())
+            && self.meets_condition(here, place, ("ROWDATA", *event_type, database, table))?)
+    }
+}

@@ -1,0 +1,289 @@
+//! Decides whether a logged statement belongs in a change stream, and what to call it.
+
+use std::sync::Arc;
+
+use super::{EventType, Role, Statement, Touched, needs_rows};
+use crate::binlog::format::Format;
+use crate::binlog::progress::LogOffset;
+use crate::binlog::query::Query;
+use crate::binlog::table::TableName;
+use crate::change::Setup;
+use crate::change::tables::has_column_rules;
+use crate::change::text::charset;
+use crate::schema::Effect;
+use crate::schema::table::Table;
+use crate::sql::charset::Charset;
+use crate::sql::{self, Action, Dialect, FirstClause, NameList, ObjectKind, ObjectName};
+
+pub struct Judge<'a> {
+    pub setup: &'a mut Setup,
+    pub at: LogOffset,
+}
+
+/// A statement's bytes and how to read them.
+#[derive(Clone, Copy)]
+struct Logged<'a> {
+    text: &'a [u8],
+    dialect: Dialect,
+}
+
+impl Logged<'_> {
+    fn decode(&self, text: &[u8]) -> String {
+        let client = Charset::from_collation(self.dialect.collation);
+        let client = client.filter(|client| *client != Charset::Binary);
+        charset::decode(text, client.unwrap_or(Charset::Utf8mb4))
+    }
+}
+
+impl Judge<'_> {
+    /// The entry for a query event, if it has one. A rollback undoes only changes to data.
+    pub fn statement(
+        &mut self,
+        query: &Query<'_>,
+        format: &Format,
+        is_undone: bool,
+    ) -> Result<Option<Statement>, String> {
+        let text = query.text().map_err(|cause| cause.to_string())?;
+        let logged = Logged {
+            text: &text,
+            dialect: query.dialect(format),
+        };
+        let mut entry = Statement::new(Role::Other, EventType::Query, logged.decode(&text));
+        entry.default_database = String::from_utf8_lossy(query.database).into_owned();
+        let parsed = sql::classify(&text, &entry.default_database, logged.dialect);
+        let passes = match &parsed {
+            sql::Statement::Transaction => false,
+            sql::Statement::Data { .. } | sql::Statement::Call if is_undone => false,
+            sql::Statement::Instance => self.setup.tables.takes_all(),
+            sql::Statement::System(table) => self.passes(table)?,
+            sql::Statement::Database { name, .. } => {
+                (entry.role, entry.database) = (Role::Database, name.clone());
+                self.database_may_pass(name)?
+            }
+            sql::Statement::DropTrigger { trigger, .. } => {
+                entry.database.clone_from(&trigger.database);
+                self.database_may_pass(&trigger.database)?
+            }
+            sql::Statement::Definition(_) => self.definition(&parsed, logged, &mut entry)?,
+            sql::Statement::List(list) => self.list(list, logged, &mut entry)?,
+            sql::Statement::Data { .. } => self.data(&parsed, logged, &mut entry)?,
+            sql::Statement::Call => {
+                entry.role = Role::Data;
+                if !self.hides_nothing() {
+                    return Err(needs_rows(&entry, "the filter cannot tell its tables"));
+                }
+                true
+            }
+            sql::Statement::Unknown if self.hides_nothing() || entry.is_skipped(&self.setup.rules) => true,
+            sql::Statement::Unknown => {
+                return Err("the filter cannot tell which tables a statement touches; match it \
+                            with skip_ddl, or start after it"
+                    .into());
+            }
+        };
+        Ok(passes.then_some(entry))
+    }
+
+    /// Whether the text beside rows names only tables that pass with all their columns.
+    pub fn text_passes(&mut self, text: &[u8], database: &str, dialect: Dialect) -> Result<bool, String> {
+        if self.hides_nothing() {
+            return Ok(true);
+        }
+        match sql::classify(text, database, dialect).tables() {
+            Some(tables) if !tables.is_empty() => self.all_pass_whole(&tables),
+            _ => Ok(false),
+        }
+    }
+
+    pub fn has_all_columns(&self, name: &TableName) -> bool {
+        !has_column_rules(&self.setup.rules, &self.setup.schemas, self.at, name)
+    }
+
+    fn definition(
+        &mut self,
+        parsed: &sql::Statement,
+        logged: Logged<'_>,
+        entry: &mut Statement,
+    ) -> Result<bool, String> {
+        let sql::Statement::Definition(definition) = parsed else {
+            return Ok(false);
+        };
+        if !self.any_passes(parsed.written())? {
+            return Ok(false);
+        }
+        let mut name = &definition.name;
+        (entry.role, entry.event_type) = match (definition.kind, definition.action) {
+            (ObjectKind::Index, Action::Drop) => (Role::Index, EventType::DropIndex),
+            (ObjectKind::Index, _) => (Role::Index, EventType::CreateIndex),
+            (ObjectKind::Table, Action::Truncate) => (Role::Other, EventType::Truncate),
+            (ObjectKind::Table, Action::Create) => (Role::Table, EventType::Create),
+            (ObjectKind::Table, _) => match sql::first_clause(logged.text, logged.dialect) {
+                FirstClause::AddIndex => (Role::Table, EventType::CreateIndex),
+                FirstClause::DropIndex => (Role::Table, EventType::DropIndex),
+                FirstClause::Rename => {
+                    name = definition.renamed_to.as_ref().unwrap_or(name);
+                    (Role::Table, EventType::Rename)
+                }
+                FirstClause::Other => (Role::Table, EventType::Alter),
+            },
+            _ => (Role::Other, EventType::Query),
+        };
+        file_under(entry, name);
+        if entry.event_type == EventType::Create && sql::creates_from_query(logged.text, logged.dialect) {
+            return self.check_data(parsed, entry).map(|()| true);
+        }
+        if entry.role == Role::Table {
+            let last_name = definition.renamed_to.as_ref().unwrap_or(name);
+            let effect = match definition.action {
+                Action::Create => Effect::Created,
+                _ => Effect::Altered,
+            };
+            entry.tables.push(self.touched(last_name, effect, None, 0));
+        }
+        Ok(true)
+    }
+
+    fn list(&mut self, list: &NameList, logged: Logged<'_>, entry: &mut Statement) -> Result<bool, String> {
+        let keep = (list.items.iter().map(|item| self.any_passes(item.names())))
+            .collect::<Result<Vec<_>, _>>()?;
+        let last_name = |index: usize| {
+            let item = &list.items[index];
+            item.renamed_to.as_ref().unwrap_or(&item.name)
+        };
+        let Some(first) = keep.iter().position(|&keep| keep) else {
+            return Ok(false);
+        };
+        file_under(entry, last_name(first));
+        let cut = |keep: &[bool]| logged.decode(&list.cut(logged.text, logged.dialect, keep));
+        if keep.contains(&false) {
+            entry.sql = cut(&keep);
+        }
+        let effect;
+        (entry.role, entry.event_type, effect) = match (list.kind, list.action) {
+            (ObjectKind::Table, Action::Drop) => (Role::Table, EventType::Erase, Effect::Dropped),
+            (ObjectKind::Table, Action::Rename) => (Role::Table, EventType::Rename, Effect::Altered),
+            _ => return Ok(true),
+        };
+        // The server writes a DROP itself, so its first backtick or quote opens the first name.
+        let verb = entry.sql.split(['`', '"']).next().filter(|verb| verb.len() < entry.sql.len());
+        let verb = verb.unwrap_or("DROP TABLE ").to_owned();
+        for index in (0..keep.len()).filter(|&index| keep[index]) {
+            let name = last_name(index);
+            let quoted = |name: &str| name.replace('`', "``");
+            let sql = match effect {
+                Effect::Dropped => format!("{verb}`{}`.`{}`", quoted(&name.database), quoted(&name.name)),
+                _ => cut(&(0..keep.len()).map(|it| it == index).collect::<Vec<_>>()),
+            };
+            let earlier = (0..index).filter(|&it| last_name(it) == name).count();
+            entry.tables.push(self.touched(name, effect, Some(sql), earlier));
+        }
+        Ok(true)
+    }
+
+    fn data(&mut self, parsed: &sql::Statement, logged: Logged<'_>, entry: &mut Statement) -> Result<bool, String> {
+        for table in parsed.written() {
+            if self.passes(table)? {
+                file_under(entry, table);
+                entry.event_type = match sql::data_verb(logged.text, logged.dialect) {
+                    sql::DataVerb::Insert => EventType::Insert,
+                    sql::DataVerb::Update => EventType::Update,
+                    sql::DataVerb::Delete => EventType::Delete,
+                };
+                entry.role = Role::Data;
+                return self.check_data(parsed, entry).map(|()| true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// Text that stands for rows can be neither cut down nor dropped.
+    fn check_data(&mut self, parsed: &sql::Statement, entry: &Statement) -> Result<(), String> {
+        if entry.is_skipped(&self.setup.rules) {
+            return Ok(());
+        }
+        if !self.all_pass_whole(&parsed.tables().unwrap_or_default())? {
+            return Err(needs_rows(entry, "its text uses excluded tables or columns"));
+        }
+        if self.setup.needs.rows_only && entry.is_ddl() {
+            return Err(needs_rows(entry, "this format holds only rows"));
+        }
+        Ok(())
+    }
+
+    /// The statement's effect on `name`, after `earlier` others of its clauses led to that name.
+    fn touched(&self, name: &ObjectName, effect: Effect, sql: Option<String>, earlier: usize) -> Touched {
+        let name = table_name(name);
+        let folded = |it: &TableName| (it.database.to_lowercase(), it.table.to_lowercase());
+        let changes = self.setup.schemas.changes_at(self.at);
+        let change = (changes.into_iter())
+            .filter(|it| folded(&it.name) == folded(&name) && (it.effect == Effect::Dropped) == (effect == Effect::Dropped))
+            .nth(earlier);
+        let (name, definition) = match change {
+            Some(change) => (change.name, change.table),
+            None if effect == Effect::Dropped => (name, None),
+            None => {
+                let unchanged = self.setup.schemas.table_at(self.at, &name);
+                (name, unchanged)
+            }
+        };
+        Touched {
+            name,
+            effect,
+            sql,
+            definition: definition.map(|table| self.without_excluded_columns(table)),
+        }
+    }
+
+    fn without_excluded_columns(&self, table: Arc<Table>) -> Arc<Table> {
+        let rules = self.setup.rules.columns.of_table(&table);
+        if rules.is_empty() {
+            return table;
+        }
+        let kept: Vec<_> = (0..table.columns.len()).filter(|&it| rules.passes(&table.columns[it])).collect();
+        let key: Option<_> = table.primary_key.iter().map(|it| kept.binary_search(it).ok()).collect();
+        Arc::new(Table {
+            columns: kept.iter().map(|&index| table.columns[index].clone()).collect(),
+            primary_key: key.unwrap_or_default(),
+            charset: table.charset,
+            ..Table::new(table.name.clone())
+        })
+    }
+
+    fn hides_nothing(&self) -> bool {
+        let columns = &self.setup.rules.columns;
+        self.setup.tables.takes_all() && columns.include.is_empty() && columns.exclude.is_empty()
+    }
+
+    fn all_pass_whole(&mut self, tables: &[ObjectName]) -> Result<bool, String> {
+        for table in tables {
+            if !self.passes(table)? || !self.has_all_columns(&table_name(table)) {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    fn any_passes<'n>(&mut self, tables: impl IntoIterator<Item = &'n ObjectName>) -> Result<bool, String> {
+        (tables.into_iter()).try_fold(false, |any, table| Ok(any || self.passes(table)?))
+    }
+
+    fn passes(&mut self, table: &ObjectName) -> Result<bool, String> {
+        (self.setup.tables.passes(&table.database, &table.name)).map_err(|it| it.to_string())
+    }
+
+    fn database_may_pass(&mut self, database: &str) -> Result<bool, String> {
+        (self.setup.tables.database_may_pass(database)).map_err(|it| it.to_string())
+    }
+}
+
+fn file_under(entry: &mut Statement, name: &ObjectName) {
+    entry.database.clone_from(&name.database);
+    entry.table.clone_from(&name.name);
+}
+
+fn table_name(name: &ObjectName) -> TableName {
+    TableName {
+        database: name.database.clone(),
+        table: name.name.clone(),
+    }
+}

@@ -1,0 +1,238 @@
+//! Decides what to read next: a transaction to survey, or a surveyed one to deliver.
+
+use std::collections::VecDeque;
+use std::mem;
+use std::sync::Arc;
+
+use super::rules::{ChangeRules, Needs};
+use super::select::{Selected, Selector};
+use super::survey::{Outcome, Survey};
+use super::walk::{Piece, Walk};
+use super::{Change, Stopped, TableChoice, Token};
+use crate::binlog::batch::Batch;
+use crate::binlog::progress::{LogOffset, Progress, Tracker};
+use crate::binlog::query::Query;
+use crate::schema::Schemas;
+
+/// What a stream delivers, and where it finds definitions.
+pub struct Setup {
+    pub tables: TableChoice,
+    pub rules: Arc<ChangeRules>,
+    pub needs: Needs,
+    pub schemas: Schemas,
+    /// Whether the stream must show its DDL to `schemas`, since no ingest does.
+    pub advances_schemas: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Step {
+    /// [`Stream::change`] has the next change.
+    Change,
+    /// [`Stream::supply`] the batch that follows the last one. The stream has let go of that one,
+    /// unless a transaction goes on past it.
+    Read,
+    /// [`Stream::supply`] a batch from this point, which lies between transactions.
+    ReadFrom(LogOffset),
+    /// A definition is still being read from the source. Ask again shortly.
+    Wait,
+}
+
+enum Phase {
+    Surveying,
+    /// Surveying the transaction, which starts here, that prepared what is being committed.
+    SurveyingPrepared(LogOffset),
+    Delivering,
+    /// Delivering straight from the log.
+    Rereading,
+}
+
+pub struct Stream {
+    walk: Walk,
+    survey: Survey,
+    tracker: Tracker,
+    selector: Selector,
+    history: Option<Schemas>,
+    phase: Phase,
+    /// Everything before it is delivered or left out.
+    token: Token,
+    /// Where the transaction in hand ends.
+    end: LogOffset,
+    /// The XA COMMIT that follows the transaction being delivered.
+    xa_commit: VecDeque<Piece>,
+    /// The piece that the selector is in.
+    piece: Option<Piece>,
+    stopped: Option<Stopped>,
+}
+
+impl Stream {
+    /// `progress` is the log's at `start.at`.
+    pub fn new(setup: Setup, start: Token, progress: Progress) -> Self {
+        Self {
+            walk: Walk::new(start.at),
+            survey: Survey::default(),
+            tracker: Tracker::new(progress),
+            history: setup.advances_schemas.then(|| setup.schemas.clone()),
+            selector: Selector::new(setup),
+            phase: Phase::Surveying,
+            token: start,
+            end: start.at,
+            xa_commit: VecDeque::new(),
+            piece: None,
+            stopped: None,
+        }
+    }
+
+    /// Resumes after the last change, and after whatever has been left out since.
+    pub fn token(&self) -> Token {
+        self.token
+    }
+
+    /// Files are numbered as in [`LogOffset`].
+    pub fn supply(&mut self, file: u64, file_name: Arc<str>, batch: Arc<Batch>) {
+        self.walk.supply(file, file_name, batch);
+    }
+
+    /// The change that the last [`Step::Change`] announced.
+    #[inline]
+    pub fn change(&self) -> Change<'_> {
+        self.selector.change(&self.tracker.progress().gtids)
+    }
+
+    /// After an error it gives that error again, and [`Stream::token`] is where to retry.
+    pub fn advance(&mut self) -> Result<Step, Stopped> {
+        if let Some(stopped) = &self.stopped {
+            return Err(stopped.clone());
+        }
+        self.step().inspect_err(|stopped| self.stopped = Some(stopped.clone()))
+    }
+
+    fn step(&mut self) -> Result<Step, Stopped> {
+        loop {
+            if let Some(piece) = &mut self.piece {
+                match self.selector.advance(piece, self.tracker.progress())? {
+                    Selected::Change(token) => {
+                        self.token = token;
+                        return Ok(Step::Change);
+                    }
+                    Selected::Wait => return Ok(Step::Wait),
+                    Selected::Nothing => self.piece = None,
+                }
+            }
+            if matches!(self.phase, Phase::Delivering) {
+                self.piece = (self.survey.held.pop_front()).or_else(|| self.xa_commit.pop_front());
+                if self.piece.is_none() {
+                    self.pass(self.end);
+                }
+                continue;
+            }
+            let Some(piece) = self.walk.next_piece()? else {
+                return Ok(self.walk.jump().map_or(Step::Read, Step::ReadFrom));
+            };
+            if matches!(self.phase, Phase::Rereading) {
+                if piece.boundary().is_some() {
+                    self.phase = Phase::Delivering;
+                }
+                self.piece = Some(piece);
+            } else {
+                self.survey(piece)?;
+            }
+        }
+    }
+
+    fn survey(&mut self, piece: Piece) -> Result<(), Stopped> {
+        let source = &*piece.source;
+        let is_detour = matches!(self.phase, Phase::SurveyingPrepared(_));
+        if piece.starts_afresh() && !is_detour {
+            // A transaction that is still open was cut off by a crash, and never committed.
+            let at = source.at(source.batch.start_of(&piece.entries()[0]));
+            if !self.survey.is_blank() || at != self.token.at && self.token.event == 0 {
+                self.token = Token::before(at);
+            }
+            self.survey.reset();
+        }
+        let mut prepared_at = None;
+        for entry in piece.entries() {
+            let event = source.batch.event(entry);
+            self.survey.observe(event).map_err(|cause| source.stop(entry, cause))?;
+            if is_detour {
+                continue;
+            }
+            if let Outcome::CommitsXa(xid) = &self.survey.outcome {
+                prepared_at = self.tracker.progress().prepared.get(xid).map(|xa| xa.at);
+                if prepared_at.is_none() && self.takes_source() {
+                    return Err(source.stop(entry, unknown_prepare(xid)));
+                }
+            }
+            if let Some(schemas) = self.history.as_ref().filter(|_| entry.kind.is_statement()) {
+                let (at, format) = (source.at(source.place(entry).offset), source.batch.format());
+                Query::parse(event)
+                    .and_then(|query| match query.control() {
+                        Some(_) => Ok(()),
+                        None => schemas.apply(at, &source.file_name, &query, format),
+                    })
+                    .map_err(|cause| source.stop(entry, cause))?;
+            }
+            if !source.is_unpacked() {
+                (self.tracker.observe(source.file, &source.batch, entry))
+                    .map_err(|bad| source.stop(entry, bad.cause))?;
+            }
+        }
+        let (boundary, is_outside) = (piece.boundary(), piece.entries()[0].marks.is_outside());
+        self.survey.hold(piece);
+        match (boundary, &self.phase) {
+            (None, _) => {}
+            (Some(_), &Phase::SurveyingPrepared(start)) => self.deliver(start),
+            (Some(end), _) if is_outside => self.pass(end),
+            (Some(end), _) => self.conclude(end, prepared_at),
+        }
+        Ok(())
+    }
+
+    fn conclude(&mut self, end: LogOffset, prepared_at: Option<LogOffset>) {
+        self.end = end;
+        match prepared_at {
+            _ if !self.takes_source() => self.pass(end),
+            Some(start) => {
+                self.xa_commit = mem::take(&mut self.survey.held);
+                self.survey.reset();
+                self.walk.seek(start);
+                self.phase = Phase::SurveyingPrepared(start);
+            }
+            None if self.survey.outcome == Outcome::Committed => self.deliver(self.token.at),
+            None => self.pass(end),
+        }
+    }
+
+    fn takes_source(&self) -> bool {
+        self.selector.rules().takes_source(self.survey.gtid.as_ref())
+    }
+
+    /// Starts on the surveyed transaction, which starts at `start`.
+    fn deliver(&mut self, start: LogOffset) {
+        let is_two_phase = !self.xa_commit.is_empty();
+        let undone = mem::take(&mut self.survey.undone);
+        self.selector.begin(self.token, self.end, undone, is_two_phase);
+        self.phase = Phase::Delivering;
+        if self.survey.held.is_empty() {
+            self.walk.seek(start);
+            self.phase = Phase::Rereading;
+        }
+    }
+
+    /// Moves on to the transaction at `next`.
+    fn pass(&mut self, next: LogOffset) {
+        if self.selector.finish() {
+            self.walk.seek(next);
+        }
+        self.token = Token::before(next);
+        self.survey.reset();
+        self.phase = Phase::Surveying;
+    }
+}
+
+fn unknown_prepare(xid: &str) -> String {
+    format!(
+        "XA transaction {xid} commits here, but its changes were logged before this log begins; \
+         start at the file that holds its XA PREPARE, or after this commit to go on without them"
+    )
+}

@@ -1,0 +1,211 @@
+//! Follows table maps, and remembers the layout of each distinct one.
+
+use std::sync::Arc;
+
+use foldhash::{HashMap, HashSet};
+
+use super::TableChoice;
+use super::layout::Layout;
+use super::rules::{ChangeRules, OnUnknownTable};
+use crate::binlog::columns::MappedColumns;
+use crate::binlog::event::Event;
+use crate::binlog::format::Format;
+use crate::binlog::progress::LogOffset;
+use crate::binlog::table::{TableMap, TableName};
+use crate::binlog::value::Codec;
+use crate::schema::{self, Labelled, Schemas, Unlabelled};
+
+/// Beyond either of these, the tables are forgotten between statements.
+const KNOWN_MAX: usize = 16_384;
+const KNOWN_COLUMNS_MAX: usize = 1 << 18;
+
+pub struct Known {
+    pub name: TableName,
+    /// `None` if the filter excludes the table. A bad map matters only if rows follow it.
+    map: Option<Result<MappedColumns, String>>,
+    labelled: Option<Labelled>,
+    layout: Option<Layout>,
+}
+
+impl Known {
+    pub fn passes(&self) -> bool {
+        self.map.is_some()
+    }
+
+    /// After [`Tables::resolve`] has found it ready.
+    #[inline]
+    pub fn layout(&self) -> Option<&Layout> {
+        self.layout.as_ref()
+    }
+}
+
+pub enum Resolved {
+    Ready,
+    Skipped,
+    Pending,
+}
+
+#[derive(Default)]
+pub struct Tables {
+    known: Vec<Known>,
+    known_columns: usize,
+    /// Indexes into `known`, by a map's bytes after its table id.
+    by_map: HashMap<Box<[u8]>, usize>,
+    /// The current statement's table ids, with their indexes into `known`.
+    mapped: Vec<(u64, usize)>,
+    warned: HashSet<String>,
+}
+
+impl Tables {
+    pub fn end_statement(&mut self) {
+        self.mapped.clear();
+    }
+
+    pub fn map(
+        &mut self,
+        event: Event<'_>,
+        format: &Format,
+        choice: &mut TableChoice,
+    ) -> Result<(), String> {
+        if self.mapped.is_empty()
+            && (self.known.len() > KNOWN_MAX || self.known_columns > KNOWN_COLUMNS_MAX)
+        {
+            *self = Self::default();
+        }
+        let head = TableMap::parse(event, format.table_id_len()).map_err(|it| it.to_string())?;
+        let key = &event.body()[format.table_id_len()..];
+        let index = match self.by_map.get(key) {
+            Some(&index) => index,
+            None => {
+                let name = head.name();
+                let passes = choice.passes(&name.database, &name.table);
+                let map = (passes.map_err(|it| it.to_string())?)
+                    .then(|| MappedColumns::parse(event, format).map_err(|it| it.to_string()));
+                self.known_columns += map.iter().flatten().map(|it| it.columns.len()).sum::<usize>();
+                self.known.push(Known {
+                    name,
+                    map,
+                    labelled: None,
+                    layout: None,
+                });
+                *self.by_map.entry(key.into()).or_insert(self.known.len() - 1)
+            }
+        };
+        self.mapped.retain(|(id, _)| *id != head.table_id);
+        self.mapped.push((head.table_id, index));
+        Ok(())
+    }
+
+    #[inline]
+    pub fn find(&self, table_id: u64) -> Option<usize> {
+        let found = self.mapped.iter().find(|(id, _)| *id == table_id);
+        found.map(|(_, index)| *index)
+    }
+
+    #[inline]
+    pub fn get(&self, index: usize) -> &Known {
+        &self.known[index]
+    }
+
+    /// The tables that the current statement may write, in the order of their maps.
+    pub fn of_statement(&self) -> impl Iterator<Item = &Known> {
+        self.mapped.iter().map(|(_, index)| &self.known[*index])
+    }
+
+    /// Makes the table's layout right for rows at `at`.
+    #[inline]
+    pub fn resolve(
+        &mut self,
+        index: usize,
+        at: LogOffset,
+        schemas: &Schemas,
+        rules: &ChangeRules,
+    ) -> Result<Resolved, String> {
+        let labelled = self.known[index].labelled.as_mut();
+        if labelled.is_some_and(|labelled| schemas.still_holds(labelled, at)) {
+            return Ok(Resolved::Ready);
+        }
+        self.label(index, at, schemas, rules).map_err(|cause| {
+            let TableName { database, table } = &self.known[index].name;
+            format!("the rows of {database}.{table} cannot be read: {cause}")
+        })
+    }
+
+    fn label(
+        &mut self,
+        index: usize,
+        at: LogOffset,
+        schemas: &Schemas,
+        rules: &ChangeRules,
+    ) -> Result<Resolved, String> {
+        let known = &mut self.known[index];
+        let Some(map) = &known.map else {
+            return Ok(Resolved::Skipped);
+        };
+        let map = map.as_ref().map_err(String::clone)?;
+        let (table, labelled) = match schemas.label(at, &known.name, map) {
+            Ok(labelled) => (Arc::clone(&labelled.table), Some(labelled)),
+            Err(Unlabelled::Pending) => return Ok(Resolved::Pending),
+            Err(Unlabelled::Unknown(cause)) => match rules.on_unknown_table {
+                OnUnknownTable::Stop => {
+                    return Err(format!(
+                        "{cause}. To go on without the columns' names, set on_unknown_table \
+                         (--on-unknown-table) to `number` or `skip`"
+                    ));
+                }
+                OnUnknownTable::Skip => {
+                    self.warn(index, format!("its rows are skipped: {cause}"));
+                    return Ok(Resolved::Skipped);
+                }
+                OnUnknownTable::Number if has_column_rules(rules, schemas, at, &known.name) => {
+                    return Err(format!("{cause}. Its column rules need the columns' names"));
+                }
+                OnUnknownTable::Number if known.layout.is_some() && known.labelled.is_none() => {
+                    return Ok(Resolved::Ready);
+                }
+                OnUnknownTable::Number => (schema::numbered(&known.name, map), None),
+            },
+        };
+        let column_rules = rules.columns.of_table(&table);
+        let mut warnings = column_rules.warnings(&table);
+        let layout = Layout::new(table, map, &column_rules).map_err(|it| it.to_string())?;
+        if labelled.is_some() && (layout.fields.iter()).any(|it| it.codec == Codec::TextOrBytes) {
+            warnings.push(
+                "its character set is not in the log, so text that is not UTF-8 comes as bytes".into(),
+            );
+        }
+        (known.labelled, known.layout) = (labelled, Some(layout));
+        for warning in warnings {
+            self.warn(index, warning);
+        }
+        Ok(Resolved::Ready)
+    }
+
+    /// Logs each distinct warning once.
+    pub fn warn(&mut self, index: usize, warning: String) {
+        let TableName { database, table } = &self.known[index].name;
+        let text = format!("{database}.{table}: {warning}");
+        if !self.warned.contains(&text) {
+            tracing::warn!("{text}");
+            if self.warned.len() == KNOWN_MAX {
+                self.warned.clear();
+            }
+            self.warned.insert(text);
+        }
+    }
+}
+
+/// Whether column rules bear on the table, under this name or an earlier one.
+pub fn has_column_rules(
+    rules: &ChangeRules,
+    schemas: &Schemas,
+    at: LogOffset,
+    name: &TableName,
+) -> bool {
+    let columns = &rules.columns;
+    !(columns.include.is_empty() && columns.exclude.is_empty())
+        && !match schemas.table_at(at, name) {
+            Some(table) => columns.of_table(&table).is_empty(),
+            None => columns.of([name]).is_empty(),
+        }
+}

@@ -1,0 +1,185 @@
+//! Cuts batches at the ends of transactions, and opens the compressed ones.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::{Place, Stopped};
+use crate::binlog::batch::{Batch, Entry};
+use crate::binlog::compressed::{NESTED, Payload};
+use crate::binlog::event::Kind;
+use crate::binlog::progress::LogOffset;
+
+/// A batch and the file that it is from.
+#[derive(Debug)]
+pub struct Source {
+    pub file: u64,
+    pub file_name: Arc<str>,
+    pub batch: Arc<Batch>,
+    /// For a batch of unpacked events, the payload that held them.
+    payload: Option<Place>,
+}
+
+/// Consecutive events, at least one, of one transaction or of none.
+///
+/// A compressed transaction is the pieces of its contents, and then its payload event.
+#[derive(Debug)]
+pub struct Piece {
+    pub source: Arc<Source>,
+    pub range: Range<usize>,
+}
+
+impl Source {
+    pub fn is_unpacked(&self) -> bool {
+        self.payload.is_some()
+    }
+
+    #[inline]
+    pub fn place(&self, entry: &Entry) -> Place {
+        let event = self.batch.event(entry);
+        let (offset, len) = match self.payload {
+            Some(payload) => (payload.offset, payload.len),
+            None => (self.batch.start_of(entry), event.len() as u32),
+        };
+        Place {
+            offset,
+            len,
+            server_id: event.server_id(),
+            timestamp: event.timestamp(),
+        }
+    }
+
+    pub fn at(&self, offset: u64) -> LogOffset {
+        LogOffset { file: self.file, offset }
+    }
+
+    pub fn stop(&self, entry: &Entry, cause: impl std::fmt::Display) -> Stopped {
+        self.place(entry).stop(&self.file_name, cause)
+    }
+}
+
+impl Piece {
+    #[inline]
+    pub fn entries(&self) -> &[Entry] {
+        &self.source.batch.entries()[self.range.clone()]
+    }
+
+    /// Whether no earlier transaction can go on here.
+    pub fn starts_afresh(&self) -> bool {
+        let first = self.entries()[0].marks;
+        !self.source.is_unpacked() && (first.starts_transaction() || first.is_outside())
+    }
+
+    /// Where it ends, if no transaction is open there.
+    pub fn boundary(&self) -> Option<LogOffset> {
+        let (source, last) = (&self.source, self.entries().last()?);
+        (!source.is_unpacked() && last.marks.ends_at_boundary())
+            .then(|| source.at(source.batch.end_of(last)))
+    }
+}
+
+pub struct Walk {
+    /// The batch being read, and its next entry.
+    current: Option<(Arc<Source>, usize)>,
+    /// Unpacks the next entry.
+    payload: Option<Payload<'static>>,
+    /// Where the next batch must start, if it is not simply the one that follows.
+    jump: Option<LogOffset>,
+}
+
+impl Walk {
+    pub fn new(start: LogOffset) -> Self {
+        Self {
+            current: None,
+            payload: None,
+            jump: Some(start),
+        }
+    }
+
+    pub fn jump(&self) -> Option<LogOffset> {
+        self.jump
+    }
+
+    pub fn supply(&mut self, file: u64, file_name: Arc<str>, batch: Arc<Batch>) {
+        let jump = self.jump.take().filter(|jump| jump.file == file);
+        let index = jump.map_or(0, |jump| batch.index_from(jump.offset));
+        let source = Source {
+            file,
+            file_name,
+            batch,
+            payload: None,
+        };
+        self.current = Some((Arc::new(source), index));
+    }
+
+    /// Goes on from `to`, which lies between transactions.
+    pub fn seek(&mut self, to: LogOffset) {
+        self.payload = None;
+        match &mut self.current {
+            Some((source, index))
+                if source.file == to.file
+                    && (source.batch.start()..=source.batch.end()).contains(&to.offset) =>
+            {
+                *index = source.batch.index_from(to.offset);
+            }
+            _ => (self.current, self.jump) = (None, Some(to)),
+        }
+    }
+
+    /// `None` asks for another batch.
+    pub fn next_piece(&mut self) -> Result<Option<Piece>, Stopped> {
+        let Some((source, index)) = &mut self.current else {
+            return Ok(None);
+        };
+        let entries = &source.batch.entries()[*index..];
+        let Some(first) = entries.first() else {
+            self.current = None;
+            return Ok(None);
+        };
+        if first.kind == Kind::TRANSACTION_PAYLOAD {
+            if let Some(piece) = unpack(source, first, &mut self.payload)? {
+                return Ok(Some(piece));
+            }
+            self.payload = None;
+        }
+        let is_cut = |pair: &[Entry]| {
+            let (last, next) = (pair[0].marks, pair[1].marks);
+            last.ends_at_boundary()
+                || next.starts_transaction()
+                || next.is_outside()
+                || pair[1].kind == Kind::TRANSACTION_PAYLOAD
+        };
+        let len = entries.windows(2).position(is_cut).map_or(entries.len(), |last| last + 1);
+        *index += len;
+        Ok(Some(Piece {
+            source: Arc::clone(source),
+            range: *index - len..*index,
+        }))
+    }
+}
+
+fn unpack(
+    outer: &Source,
+    entry: &Entry,
+    payload: &mut Option<Payload<'static>>,
+) -> Result<Option<Piece>, Stopped> {
+    let bad = |cause| outer.stop(entry, cause);
+    let payload = match payload {
+        Some(payload) => payload,
+        None => payload.insert(Payload::open_shared(&outer.batch, entry).map_err(bad)?),
+    };
+    let Some(batch) = payload.next_batch().map_err(bad)? else {
+        return Ok(None);
+    };
+    if (batch.entries().iter()).any(|inner| inner.kind == Kind::TRANSACTION_PAYLOAD) {
+        return Err(bad(NESTED));
+    }
+    Ok(Some(Piece {
+        range: 0..batch.entries().len(),
+        source: Arc::new(Source {
+            file: outer.file,
+            file_name: Arc::clone(&outer.file_name),
+            batch: Arc::new(batch),
+            payload: Some(outer.place(entry)),
+        }),
+    }))
+}

@@ -1,0 +1,63 @@
+//! The finer kinds of statement that a change stream tells apart.
+
+use super::Dialect;
+use super::cursor::Cursor;
+use super::lexer::Lexer;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FirstClause {
+    AddIndex,
+    /// An index or a constraint, but not the primary key.
+    DropIndex,
+    Rename,
+    Other,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DataVerb {
+    /// Also REPLACE and LOAD DATA.
+    Insert,
+    Update,
+    Delete,
+}
+
+/// What an ALTER TABLE does first.
+pub fn first_clause(text: &[u8], dialect: Dialect) -> FirstClause {
+    const KEYS: &[&str] = &["INDEX", "KEY", "UNIQUE", "PRIMARY", "FULLTEXT", "SPATIAL"];
+    let mut cursor = Cursor::new(text, "", dialect);
+    cursor.skip_past("TABLE");
+    cursor.eat_existence_test();
+    cursor.written_name();
+    if cursor.eat("ADD") {
+        if cursor.eat("CONSTRAINT") && !cursor.at_any(KEYS) && !cursor.at("FOREIGN") {
+            cursor.advance();
+        }
+        if cursor.at_any(KEYS) {
+            return FirstClause::AddIndex;
+        }
+    } else if cursor.eat("DROP") {
+        if cursor.at_any(&["INDEX", "KEY", "FOREIGN", "CONSTRAINT"]) {
+            return FirstClause::DropIndex;
+        }
+    } else if cursor.eat("RENAME") && !cursor.at_any(&["COLUMN", "INDEX", "KEY"]) {
+        return FirstClause::Rename;
+    }
+    FirstClause::Other
+}
+
+/// What statement-format DML does.
+pub fn data_verb(text: &[u8], dialect: Dialect) -> DataVerb {
+    let verbs = ["INSERT", "REPLACE", "LOAD", "UPDATE", "DELETE"];
+    let mut cursor = Cursor::new(text, "", dialect);
+    while !cursor.at_any(&verbs) && cursor.skip_item().is_some() {}
+    match (cursor.at("UPDATE"), cursor.at("DELETE")) {
+        (true, _) => DataVerb::Update,
+        (_, true) => DataVerb::Delete,
+        _ => DataVerb::Insert,
+    }
+}
+
+/// Whether a CREATE TABLE also fills the table. In row format a server logs those apart.
+pub fn creates_from_query(text: &[u8], dialect: Dialect) -> bool {
+    Lexer::new(text, dialect).any(|token| token.is("SELECT"))
+}
