@@ -4,6 +4,7 @@
 //! The product is the `binrelay` command; the library's interface is [`main`].
 
 mod binlog;
+mod change;
 mod cli;
 mod client;
 mod config;

@@ -3,7 +3,7 @@
 use std::io::{self, Read};
 
 use super::Malformed;
-use super::batch::Batch;
+use super::batch::{Batch, Entry};
 use super::build::Stamp;
 use super::event::{EVENT_LEN_MAX, Event, Kind};
 use super::format::Format;
@@ -27,7 +27,7 @@ const STEP_LEN: u64 = 256 << 10;
 /// The inner events run from BEGIN to XID and have no checksums. Offsets in the batches count from
 /// the start of the unpacked bytes.
 pub struct Payload<'a> {
-    plain: Box<dyn Read + 'a>,
+    plain: Box<dyn Read + Send + 'a>,
     scanner: Scanner,
     partial_event: Vec<u8>,
 }
@@ -37,6 +37,16 @@ impl<'a> Payload<'a> {
         Ok(Self {
             plain: unpack(event)?,
             scanner: Scanner::for_payload(format),
+            partial_event: Vec::new(),
+        })
+    }
+
+    /// Opens an event of `batch`, and keeps its bytes alive.
+    pub fn open_shared(batch: &Batch, entry: &Entry) -> Result<Self, Malformed> {
+        let (method, packed) = packing(batch.event(entry))?;
+        Ok(Self {
+            plain: unpacker(method, io::Cursor::new(batch.bytes().slice_ref(packed)))?,
+            scanner: Scanner::for_payload(batch.format()),
             partial_event: Vec::new(),
         })
     }
@@ -86,7 +96,13 @@ pub fn first_inner_event(event: Event<'_>) -> Result<Vec<u8>, Malformed> {
     }
 }
 
-fn unpack<'a>(event: Event<'a>) -> Result<Box<dyn Read + 'a>, Malformed> {
+fn unpack<'a>(event: Event<'a>) -> Result<Box<dyn Read + Send + 'a>, Malformed> {
+    let (method, packed) = packing(event)?;
+    unpacker(method, packed)
+}
+
+/// A payload's method of compression, and its compressed bytes.
+fn packing(event: Event<'_>) -> Result<(u64, &[u8]), Malformed> {
     let mut body = Reader::new(event.body());
     let mut method = METHOD_NONE;
     loop {
@@ -96,11 +112,18 @@ fn unpack<'a>(event: Event<'a>) -> Result<Box<dyn Read + 'a>, Malformed> {
             _ => _ = body.packed_bytes()?,
         }
     }
+    Ok((method, body.rest()))
+}
+
+fn unpacker<'a>(
+    method: u64,
+    packed: impl io::BufRead + Send + 'a,
+) -> Result<Box<dyn Read + Send + 'a>, Malformed> {
     match method {
         METHOD_ZSTD => Ok(Box::new(
-            zstd::Decoder::with_buffer(body.rest()).map_err(failed)?,
+            zstd::Decoder::with_buffer(packed).map_err(failed)?,
         )),
-        METHOD_NONE => Ok(Box::new(body.rest())),
+        METHOD_NONE => Ok(Box::new(packed)),
         _ => Err(Malformed::Invalid(
             "the transaction is compressed by an unknown method",
         )),

@@ -281,6 +281,24 @@ impl FromStr for GtidSet {
     }
 }
 
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.tag {
+            Tag::NONE => write!(f, "{}", self.uuid),
+            tag => write!(f, "{}:{}", self.uuid, tag.as_str()),
+        }
+    }
+}
+
+impl fmt::Display for Gtid {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::MySql(origin, number) => write!(f, "{origin}:{number}"),
+            Self::Maria(it) => write!(f, "{}-{}-{}", it.domain, it.server_id, it.sequence),
+        }
+    }
+}
+
 impl fmt::Display for GtidSet {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut separator = "";

@@ -18,10 +18,58 @@ pub fn gtid_of(event: Event<'_>) -> Result<Option<Gtid>, Malformed> {
             };
             Some(Gtid::MySql(origin, body.u64()?))
         }
-        Kind::TAGGED_GTID => Some(tagged_gtid(Reader::new(event.body()))?),
+        Kind::TAGGED_GTID => Some(tagged_gtid(&mut Reader::new(event.body()))?),
         Kind::MARIADB_GTID => Some(Gtid::Maria(MariaGtidEvent::parse(event)?.gtid)),
         _ => None,
     })
+}
+
+/// What MySQL's GTID events say of a commit: zeros before 5.7, and no time before 8.0.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct CommitOrder {
+    pub last_committed: u64,
+    pub sequence: u64,
+    /// Since 1970, on the server that first ran the transaction.
+    pub micros: u64,
+}
+
+impl CommitOrder {
+    #[inline]
+    pub fn of(event: Event<'_>) -> Self {
+        let mut order = Self::default();
+        let mut body = Reader::new(event.body());
+        // An older server's event ends early.
+        _ = match event.kind() {
+            Kind::GTID | Kind::ANONYMOUS_GTID => order.read(&mut body),
+            Kind::TAGGED_GTID => order.read_tagged(&mut body),
+            _ => Ok(()),
+        };
+        order
+    }
+
+    #[inline]
+    fn read(&mut self, body: &mut Reader<'_>) -> Result<(), Malformed> {
+        const ORIGINAL_FOLLOWS: u64 = 1 << 55;
+        body.take(26)?; // flags, UUID, number and the kind of clock
+        (self.last_committed, self.sequence) = (body.u64()?, body.u64()?);
+        self.micros = match body.uint(7)? {
+            ORIGINAL_FOLLOWS.. => body.uint(7)?,
+            own => own,
+        };
+        Ok(())
+    }
+
+    fn read_tagged(&mut self, body: &mut Reader<'_>) -> Result<(), Malformed> {
+        tagged_gtid(body)?;
+        loop {
+            match (varint(body)?, varint(body)?) {
+                (4, signed) => self.last_committed = signed >> 1,
+                (5, signed) => self.sequence = signed >> 1,
+                (6 | 7, micros) => self.micros = micros,
+                _ => return Ok(()),
+            }
+        }
+    }
 }
 
 /// The GTIDs before a file, from its PREVIOUS_GTIDS or GTID_LIST event.
@@ -47,25 +95,25 @@ pub fn starting_set(event: Event<'_>) -> Result<Option<GtidSet>, Malformed> {
 }
 
 /// Format version, size and last required field, then numbered fields: flags, UUID, number, tag.
-fn tagged_gtid(mut body: Reader<'_>) -> Result<Gtid, Malformed> {
+fn tagged_gtid(body: &mut Reader<'_>) -> Result<Gtid, Malformed> {
     for _ in 0..3 {
-        varint(&mut body)?;
+        varint(body)?;
     }
     let field = |body: &mut Reader<'_>, number| match varint(body)? == number {
         true => Ok(()),
         false => Err(Malformed::Invalid("a tagged GTID lacks one of its fields")),
     };
-    field(&mut body, 0)?;
-    varint(&mut body)?;
-    field(&mut body, 1)?;
+    field(body, 0)?;
+    varint(body)?;
+    field(body, 1)?;
     let mut uuid = [0; 16];
     for byte in &mut uuid {
-        *byte = varint(&mut body)? as u8;
+        *byte = varint(body)? as u8;
     }
-    field(&mut body, 2)?;
-    let number = varint(&mut body)? >> 1; // the lowest bit is the sign
-    field(&mut body, 3)?;
-    let tag_len = varint(&mut body)? as usize;
+    field(body, 2)?;
+    let number = varint(body)? >> 1; // the lowest bit is the sign
+    field(body, 3)?;
+    let tag_len = varint(body)? as usize;
     let tag = Tag::from_event(body.take(tag_len)?)?;
     Ok(Gtid::MySql(
         Origin {
@@ -125,6 +173,21 @@ impl<'a> MariaGtidEvent<'a> {
 
     pub fn prepares_xa(&self) -> bool {
         self.flags & Self::PREPARES_XA != 0
+    }
+
+    /// The id of the XA transaction that it opens, as the server prints it.
+    pub fn xa_id(&self) -> Option<String> {
+        let commit_id_len = 8 * usize::from(self.flags & Self::HAS_COMMIT_ID != 0);
+        let rest = self.body.get(Self::FLAGS_AT + 1 + commit_id_len..);
+        let mut body = Reader::new(rest.filter(|_| self.prepares_xa())?);
+        let (format, lens) = (body.u32().ok()? as i32, body.array::<2>().ok()?);
+        let [global, branch] = lens.map(|len| {
+            let part = body.take(len.into()).unwrap_or_default();
+            part.iter()
+                .map(|byte| format!("{byte:02x}"))
+                .collect::<String>()
+        });
+        Some(format!("X'{global}',X'{branch}',{format}"))
     }
 
     pub fn is_plain_transaction(&self) -> bool {

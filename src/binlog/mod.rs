@@ -11,10 +11,12 @@ pub mod gtid_event;
 pub mod progress;
 pub mod query;
 pub mod reader;
+pub mod rows;
 pub mod scan;
 pub mod session;
 pub mod table;
 pub mod transaction;
+pub mod value;
 
 /// The four bytes that open every binlog file.
 pub const MAGIC: [u8; 4] = *b"\xfebin";

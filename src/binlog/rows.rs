@@ -110,6 +110,11 @@ pub struct Image<'a> {
 }
 
 impl<'a> Image<'a> {
+    /// An image in which every column is absent.
+    pub fn emptied(self) -> Self {
+        Self { spans: &[], ..self }
+    }
+
     #[inline]
     pub fn cell(&self, column: usize) -> Cell<'a> {
         (self.spans.get(column)).map_or(Cell::Absent, |&span| self.block.cell(span))

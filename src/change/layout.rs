@@ -9,10 +9,10 @@ use crate::binlog::rows::{Cell, Extent, Image};
 use crate::binlog::value::decimal::Decimal;
 use crate::binlog::value::temporal::{Clock, FRACTION_DIGITS_MAX};
 use crate::binlog::value::{Codec, Value};
-use crate::filter::TableColumnRules;
+use crate::filter::columns::TableColumnRules;
 use crate::schema::table::{Column, DataType, Presence, Table, TypeKind};
-use crate::sql::PeriodEdge;
 use crate::sql::charset::Charset;
+use crate::sql::definition::PeriodEdge;
 
 #[derive(Debug)]
 pub struct Layout {
@@ -49,7 +49,11 @@ impl Layout {
         for (index, (column, mapped)) in table.columns.iter().zip(&map.columns).enumerate() {
             let (extent, codec) = reading(mapped.storage, &column.data_type, map.mariadb)?;
             let is_key = table.primary_key.contains(&index);
-            let field = Field { index, codec, is_key };
+            let field = Field {
+                index,
+                codec,
+                is_key,
+            };
             extents.push(extent);
             if column.presence == Presence::Period || column.period == Some(PeriodEdge::End) {
                 row_end = Some(field);
@@ -117,7 +121,9 @@ impl Field {
 fn reading(storage: Storage, ty: &DataType, mariadb: bool) -> Result<(Extent, Codec), Malformed> {
     use Extent::{Compressed, Counted, Fixed};
     let old = match ty.length {
-        Some(digits @ 1..) if mariadb => Clock::MariaDb53(digits.min(FRACTION_DIGITS_MAX.into()) as u8),
+        Some(digits @ 1..) if mariadb => {
+            Clock::MariaDb53(digits.min(FRACTION_DIGITS_MAX.into()) as u8)
+        }
         _ => Clock::Old,
     };
     let time = |clock: Clock| (Fixed(clock.time_len()), Codec::Time(clock));

@@ -44,7 +44,11 @@ pub struct Token {
 impl Token {
     /// The token between transactions at `at`.
     pub fn before(at: LogOffset) -> Self {
-        Self { at, event: 0, row: 0 }
+        Self {
+            at,
+            event: 0,
+            row: 0,
+        }
     }
 }
 

@@ -7,7 +7,8 @@ use regex_automata::util::syntax;
 use regex_syntax::hir::{Hir, Look};
 
 use crate::binlog::gtid::{Gtid, Uuid};
-use crate::filter::{ColumnRules, Expression};
+use crate::filter::columns::ColumnRules;
+use crate::filter::expression::Expression;
 
 #[derive(Debug, Clone, Default)]
 pub struct ChangeRules {
@@ -67,7 +68,9 @@ impl ChangeRules {
             ("include_gtid_sources", self.include_gtid_sources.is_empty()),
             ("exclude_gtid_sources", self.exclude_gtid_sources.is_empty()),
         ];
-        keys.into_iter().find(|(_, unused)| !unused).map(|(key, _)| key)
+        keys.into_iter()
+            .find(|(_, unused)| !unused)
+            .map(|(key, _)| key)
     }
 
     #[inline]
@@ -97,11 +100,15 @@ impl FromStr for DdlPattern {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let config = syntax::Config::new().case_insensitive(true).dot_matches_new_line(true);
+        let config = syntax::Config::new()
+            .case_insensitive(true)
+            .dot_matches_new_line(true);
         let tree = syntax::parse_with(text, &config).map_err(|error| error.to_string())?;
         let whole = Hir::concat(vec![Hir::look(Look::Start), tree, Hir::look(Look::End)]);
         let regex = Regex::builder().build_from_hir(&whole);
-        regex.map(Self).map_err(|error| format!("{error}; simplify the pattern"))
+        regex
+            .map(Self)
+            .map_err(|error| format!("{error}; simplify the pattern"))
     }
 }
 

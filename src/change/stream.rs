@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::mem;
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::rules::{ChangeRules, Needs};
@@ -65,10 +66,10 @@ pub struct Stream {
 }
 
 impl Stream {
-    /// `progress` is the log's at `start.at`.
+    /// `progress` is the log's at `start.at`, where the first batch must begin.
     pub fn new(setup: Setup, start: Token, progress: Progress) -> Self {
         Self {
-            walk: Walk::new(start.at),
+            walk: Walk::default(),
             survey: Survey::default(),
             tracker: Tracker::new(progress),
             history: setup.advances_schemas.then(|| setup.schemas.clone()),
@@ -87,9 +88,15 @@ impl Stream {
         self.token
     }
 
-    /// Files are numbered as in [`LogOffset`].
-    pub fn supply(&mut self, file: u64, file_name: Arc<str>, batch: Arc<Batch>) {
-        self.walk.supply(file, file_name, batch);
+    /// Gives the stream the `entries` of a batch. Files are numbered as in [`LogOffset`].
+    pub fn supply(
+        &mut self,
+        file: u64,
+        file_name: Arc<str>,
+        batch: Arc<Batch>,
+        entries: Range<usize>,
+    ) {
+        self.walk.supply(file, file_name, batch, entries);
     }
 
     /// The change that the last [`Step::Change`] announced.
@@ -103,7 +110,8 @@ impl Stream {
         if let Some(stopped) = &self.stopped {
             return Err(stopped.clone());
         }
-        self.step().inspect_err(|stopped| self.stopped = Some(stopped.clone()))
+        self.step()
+            .inspect_err(|stopped| self.stopped = Some(stopped.clone()))
     }
 
     fn step(&mut self) -> Result<Step, Stopped> {
@@ -145,7 +153,7 @@ impl Stream {
         if piece.starts_afresh() && !is_detour {
             // A transaction that is still open was cut off by a crash, and never committed.
             let at = source.at(source.batch.start_of(&piece.entries()[0]));
-            if !self.survey.is_blank() || at != self.token.at && self.token.event == 0 {
+            if at != self.token.at {
                 self.token = Token::before(at);
             }
             self.survey.reset();
@@ -153,7 +161,9 @@ impl Stream {
         let mut prepared_at = None;
         for entry in piece.entries() {
             let event = source.batch.event(entry);
-            self.survey.observe(event).map_err(|cause| source.stop(entry, cause))?;
+            self.survey
+                .observe(event)
+                .map_err(|cause| source.stop(entry, cause))?;
             if is_detour {
                 continue;
             }
@@ -204,14 +214,17 @@ impl Stream {
     }
 
     fn takes_source(&self) -> bool {
-        self.selector.rules().takes_source(self.survey.gtid.as_ref())
+        self.selector
+            .rules()
+            .takes_source(self.survey.gtid.as_ref())
     }
 
     /// Starts on the surveyed transaction, which starts at `start`.
     fn deliver(&mut self, start: LogOffset) {
         let is_two_phase = !self.xa_commit.is_empty();
         let undone = mem::take(&mut self.survey.undone);
-        self.selector.begin(self.token, self.end, undone, is_two_phase);
+        self.selector
+            .begin(self.token, self.end, undone, is_two_phase);
         self.phase = Phase::Delivering;
         if self.survey.held.is_empty() {
             self.walk.seek(start);

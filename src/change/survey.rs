@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
+use std::sync::Arc;
 
 use foldhash::HashMap;
 
@@ -52,13 +53,10 @@ impl Survey {
         }
     }
 
-    pub fn is_blank(&self) -> bool {
-        self.events == 0
-    }
-
     pub fn hold(&mut self, piece: Piece) {
         // The first batch is in memory whatever we do.
-        if !self.held.is_empty() && piece.range.start == 0 {
+        let last = self.held.back();
+        if last.is_some_and(|last| !Arc::ptr_eq(&last.source.batch, &piece.source.batch)) {
             self.weight += piece.source.batch.weight();
         }
         if self.weight > HELD_WEIGHT_MAX {
@@ -74,7 +72,9 @@ impl Survey {
         self.events += 1;
         let bad = |cause: Malformed| cause.to_string();
         match event.kind() {
-            Kind::QUERY | Kind::COMPRESSED_QUERY => self.statement(Query::parse(event).map_err(bad)?)?,
+            Kind::QUERY | Kind::COMPRESSED_QUERY => {
+                self.statement(Query::parse(event).map_err(bad)?)?
+            }
             Kind::XA_PREPARE if !commits_in_one_phase(event) => self.outcome = Outcome::Prepared,
             Kind::INCIDENT => return Err(incident(event)),
             Kind::START_ENCRYPTION => {
@@ -101,7 +101,8 @@ impl Survey {
                 let text = query.text().map_err(|cause| cause.to_string())?;
                 if let Some(name) = savepoint_name(&text, b"SAVEPOINT ") {
                     // One that is not remembered matters only if it is rolled back to.
-                    if self.savepoints.len() < SAVEPOINTS_MAX || self.savepoints.contains_key(&name) {
+                    if self.savepoints.len() < SAVEPOINTS_MAX || self.savepoints.contains_key(&name)
+                    {
                         self.savepoints.insert(name, self.events);
                     }
                 } else if let Some(name) = savepoint_name(&text, b"ROLLBACK TO ") {
@@ -135,16 +136,24 @@ fn savepoint_name(text: &[u8], verb: &[u8]) -> Option<String> {
     let (head, name) = text.split_at_checked(verb.len())?;
     head.eq_ignore_ascii_case(verb).then(|| {
         let name = String::from_utf8_lossy(name.trim_ascii()).to_lowercase();
-        name.trim_start_matches("savepoint ").replace(['`', '"'], "")
+        name.trim_start_matches("savepoint ")
+            .replace(['`', '"'], "")
     })
 }
 
 fn incident(event: Event<'_>) -> String {
     let mut body = Reader::new(event.body());
-    let message = body.u16().and_then(|_| body.short_bytes()).unwrap_or_default();
+    let message = body
+        .u16()
+        .and_then(|_| body.short_bytes())
+        .unwrap_or_default();
     format!(
         "the source logged an incident, so changes are missing here ({}); \
          reload the affected tables, then start after this event",
-        String::from_utf8_lossy(if message.is_empty() { b"no reason given" } else { message })
+        String::from_utf8_lossy(if message.is_empty() {
+            b"no reason given"
+        } else {
+            message
+        })
     )
 }

@@ -81,14 +81,21 @@ impl Tables {
                 let passes = choice.passes(&name.database, &name.table);
                 let map = (passes.map_err(|it| it.to_string())?)
                     .then(|| MappedColumns::parse(event, format).map_err(|it| it.to_string()));
-                self.known_columns += map.iter().flatten().map(|it| it.columns.len()).sum::<usize>();
+                self.known_columns += map
+                    .iter()
+                    .flatten()
+                    .map(|it| it.columns.len())
+                    .sum::<usize>();
                 self.known.push(Known {
                     name,
                     map,
                     labelled: None,
                     layout: None,
                 });
-                *self.by_map.entry(key.into()).or_insert(self.known.len() - 1)
+                *self
+                    .by_map
+                    .entry(key.into())
+                    .or_insert(self.known.len() - 1)
             }
         };
         self.mapped.retain(|(id, _)| *id != head.table_id);
@@ -171,7 +178,8 @@ impl Tables {
         let layout = Layout::new(table, map, &column_rules).map_err(|it| it.to_string())?;
         if labelled.is_some() && (layout.fields.iter()).any(|it| it.codec == Codec::TextOrBytes) {
             warnings.push(
-                "its character set is not in the log, so text that is not UTF-8 comes as bytes".into(),
+                "its character set is not in the log, so text that is not UTF-8 comes as bytes"
+                    .into(),
             );
         }
         (known.labelled, known.layout) = (labelled, Some(layout));

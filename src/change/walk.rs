@@ -49,7 +49,10 @@ impl Source {
     }
 
     pub fn at(&self, offset: u64) -> LogOffset {
-        LogOffset { file: self.file, offset }
+        LogOffset {
+            file: self.file,
+            offset,
+        }
     }
 
     pub fn stop(&self, entry: &Entry, cause: impl std::fmt::Display) -> Stopped {
@@ -77,9 +80,10 @@ impl Piece {
     }
 }
 
+#[derive(Default)]
 pub struct Walk {
-    /// The batch being read, and its next entry.
-    current: Option<(Arc<Source>, usize)>,
+    /// The batch being read, and its entries that are still to come.
+    current: Option<(Arc<Source>, Range<usize>)>,
     /// Unpacks the next entry.
     payload: Option<Payload<'static>>,
     /// Where the next batch must start, if it is not simply the one that follows.
@@ -87,50 +91,46 @@ pub struct Walk {
 }
 
 impl Walk {
-    pub fn new(start: LogOffset) -> Self {
-        Self {
-            current: None,
-            payload: None,
-            jump: Some(start),
-        }
-    }
-
     pub fn jump(&self) -> Option<LogOffset> {
         self.jump
     }
 
-    pub fn supply(&mut self, file: u64, file_name: Arc<str>, batch: Arc<Batch>) {
-        let jump = self.jump.take().filter(|jump| jump.file == file);
-        let index = jump.map_or(0, |jump| batch.index_from(jump.offset));
+    pub fn supply(
+        &mut self,
+        file: u64,
+        file_name: Arc<str>,
+        batch: Arc<Batch>,
+        entries: Range<usize>,
+    ) {
         let source = Source {
             file,
             file_name,
             batch,
             payload: None,
         };
-        self.current = Some((Arc::new(source), index));
+        (self.current, self.jump) = (Some((Arc::new(source), entries)), None);
     }
 
     /// Goes on from `to`, which lies between transactions.
     pub fn seek(&mut self, to: LogOffset) {
         self.payload = None;
-        match &mut self.current {
-            Some((source, index))
-                if source.file == to.file
-                    && (source.batch.start()..=source.batch.end()).contains(&to.offset) =>
-            {
-                *index = source.batch.index_from(to.offset);
-            }
-            _ => (self.current, self.jump) = (None, Some(to)),
+        if let Some((source, unread)) = &mut self.current
+            && source.file == to.file
+            && (source.batch.start()..=source.batch.end()).contains(&to.offset)
+            && source.batch.index_from(to.offset) <= unread.end
+        {
+            unread.start = source.batch.index_from(to.offset);
+        } else {
+            (self.current, self.jump) = (None, Some(to));
         }
     }
 
     /// `None` asks for another batch.
     pub fn next_piece(&mut self) -> Result<Option<Piece>, Stopped> {
-        let Some((source, index)) = &mut self.current else {
+        let Some((source, unread)) = &mut self.current else {
             return Ok(None);
         };
-        let entries = &source.batch.entries()[*index..];
+        let entries = &source.batch.entries()[unread.clone()];
         let Some(first) = entries.first() else {
             self.current = None;
             return Ok(None);
@@ -148,11 +148,14 @@ impl Walk {
                 || next.is_outside()
                 || pair[1].kind == Kind::TRANSACTION_PAYLOAD
         };
-        let len = entries.windows(2).position(is_cut).map_or(entries.len(), |last| last + 1);
-        *index += len;
+        let len = entries
+            .windows(2)
+            .position(is_cut)
+            .map_or(entries.len(), |last| last + 1);
+        unread.start += len;
         Ok(Some(Piece {
             source: Arc::clone(source),
-            range: *index - len..*index,
+            range: unread.start - len..unread.start,
         }))
     }
 }

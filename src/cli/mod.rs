@@ -4,6 +4,7 @@ mod demo;
 mod match_names;
 mod run;
 mod schema;
+mod tail;
 
 use std::error::Error;
 use std::io::Write;
@@ -28,6 +29,8 @@ enum Command {
     Run(run::Args),
     /// Run the relay on a built-in sample source, with no database
     Demo(demo::Args),
+    /// Print the changes in binlog files, or on a live server
+    Tail(Box<tail::Args>),
     /// Say whether tables pass a filter, and by which pattern
     Match(match_names::Args),
     /// Show or reload the definitions of tables
@@ -54,6 +57,7 @@ pub fn main() -> ExitCode {
     let outcome = match command {
         Command::Run(args) => run::run(args),
         Command::Demo(args) => demo::run(args),
+        Command::Tail(args) => tail::run(*args),
         Command::Match(args) => match_names::run(args),
         Command::Schema(args) => schema::run(args),
     };

@@ -30,27 +30,37 @@ impl ColumnLists {
         let table = table.trim().to_lowercase();
         let columns: Vec<_> = (columns.into_iter().map(str::to_lowercase)).collect();
         if !table.contains('.') || table.contains(['\\', '*']) {
-            return Err(format!("{table:?} is not an exact name; write it as db.table"));
+            return Err(format!(
+                "{table:?} is not an exact name; write it as db.table"
+            ));
         }
         if columns.is_empty() || columns.iter().any(String::is_empty) {
             return Err(format!("the list for {table} lacks a column's name"));
         }
-        self.extend(Self(vec![(table, columns)]));
+        self.merge(table, columns);
         Ok(())
     }
 
-    pub fn extend(&mut self, more: Self) {
-        for (table, columns) in more.0 {
-            match self.0.iter_mut().find(|(known, _)| *known == table) {
-                Some((_, known)) => known.extend(columns),
-                None => self.0.push((table, columns)),
-            }
+    fn merge(&mut self, table: String, columns: Vec<String>) {
+        match self.0.iter_mut().find(|(known, _)| *known == table) {
+            Some((_, known)) => known.extend(columns),
+            None => self.0.push((table, columns)),
         }
     }
 
     fn get(&self, table: &str) -> Option<&[String]> {
         let found = self.0.iter().find(|(known, _)| known == table);
         found.map(|(_, columns)| &columns[..])
+    }
+}
+
+impl FromIterator<Self> for ColumnLists {
+    fn from_iter<T: IntoIterator<Item = Self>>(parts: T) -> Self {
+        let mut lists = Self::default();
+        for (table, columns) in parts.into_iter().flat_map(|part| part.0) {
+            lists.merge(table, columns);
+        }
+        lists
     }
 }
 
@@ -119,13 +129,19 @@ impl TableColumnRules<'_> {
     pub fn warnings(&self, table: &Table) -> Vec<String> {
         let mut warnings = Vec::new();
         for rule in &self.0 {
-            let key = if rule.includes { "include_columns" } else { "exclude_columns" };
+            let key = if rule.includes {
+                "include_columns"
+            } else {
+                "exclude_columns"
+            };
             for listed in rule.columns {
                 let is_listed = |name: &String| name.to_lowercase() == *listed;
                 let found = (table.columns.iter())
                     .find(|it| is_listed(&it.name) || it.former_names.iter().any(is_listed));
                 match found.map(|column| (self.passes(column), column.former_names.first())) {
-                    None => warnings.push(format!("{key} names `{listed}`, which it does not have")),
+                    None => {
+                        warnings.push(format!("{key} names `{listed}`, which it does not have"))
+                    }
                     Some((false, Some(former))) if rule.includes => warnings.push(format!(
                         "`{listed}` stays excluded, as it was when it was called `{former}`; \
                          add that name to {key} to receive it"

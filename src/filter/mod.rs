@@ -1,5 +1,6 @@
 //! Decides what each subscription receives.
 
+pub mod columns;
 pub mod expression;
 pub mod rewrite;
 mod statement;

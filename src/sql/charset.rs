@@ -149,7 +149,7 @@ impl Charset {
         })
     }
 
-    fn name_encoding(self) -> Option<&'static Encoding> {
+    pub fn name_encoding(self) -> Option<&'static Encoding> {
         Some(match self {
             // The server takes a binary client's identifiers as they are.
             Self::Utf8mb3 | Self::Utf8mb4 | Self::Binary => encoding_rs::UTF_8,

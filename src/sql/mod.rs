@@ -15,6 +15,7 @@ mod dml;
 pub mod lexer;
 mod list;
 mod scan;
+pub mod shape;
 mod statement;
 #[cfg(test)]
 mod tests;

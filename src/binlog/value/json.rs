@@ -171,7 +171,12 @@ impl<'a> Container<'a> {
 pub fn same_document(left: &[u8], right: &[u8]) -> bool {
     let compare = || {
         let mut budget = Budget::of(left);
-        same(Json::document(left)?, Json::document(right)?, 0, &mut budget)
+        same(
+            Json::document(left)?,
+            Json::document(right)?,
+            0,
+            &mut budget,
+        )
     };
     left == right || compare() == Ok(true)
 }

@@ -57,7 +57,11 @@ impl<'a> Node<'a> {
         };
         let is_object = container.is_object;
         let members = (0..container.count).map(|index| {
-            let key = if is_object { container.key(index)? } else { &[] };
+            let key = if is_object {
+                container.key(index)?
+            } else {
+                &[]
+            };
             budget.spend(key.len())?;
             Ok((key.into(), Self::Closed(container.value(index)?)))
         });
@@ -75,21 +79,43 @@ impl<'a> Node<'a> {
     ) -> Result<(), Malformed> {
         let Some((step, rest)) = path.split_first() else {
             *self = Self::Closed(value);
-            return if operation == REPLACE { Ok(()) } else { Err(MISFIT) };
+            return if operation == REPLACE {
+                Ok(())
+            } else {
+                Err(MISFIT)
+            };
         };
         self.open(budget)?;
         let (members, found) = match (&mut *self, step) {
-            (Self::Open { is_object: true, members }, Step::Key(key)) => {
+            (
+                Self::Open {
+                    is_object: true,
+                    members,
+                },
+                Step::Key(key),
+            ) => {
                 let found = members
                     .binary_search_by(|(other, _)| (other.len(), other).cmp(&(key.len(), key)));
                 (members, found)
             }
-            (Self::Open { is_object: false, members }, Step::Index(index)) => {
+            (
+                Self::Open {
+                    is_object: false,
+                    members,
+                },
+                Step::Index(index),
+            ) => {
                 let found = (*index < members.len()).then_some(*index);
                 let found = found.ok_or(members.len());
                 (members, found)
             }
-            (Self::Open { is_object: false, members }, Step::FromLast(back)) => {
+            (
+                Self::Open {
+                    is_object: false,
+                    members,
+                },
+                Step::FromLast(back),
+            ) => {
                 let found = members.len().checked_sub(back.saturating_add(1)).ok_or(0);
                 (members, found)
             }
@@ -144,7 +170,11 @@ impl<'a> Node<'a> {
         let size = out.len() - start;
         set(out, start, members.len());
         set(out, start + 4, size);
-        Ok(if is_object { tag::LARGE_OBJECT } else { tag::LARGE_ARRAY })
+        Ok(if is_object {
+            tag::LARGE_OBJECT
+        } else {
+            tag::LARGE_ARRAY
+        })
     }
 }
 

@@ -96,9 +96,10 @@ impl Codec {
             Self::Enum => Value::Enum(little_endian(bytes) as u16),
             Self::Set => Value::Set(little_endian(bytes)),
             Self::Text(charset) => Value::Text(bytes, charset),
-            Self::Bytes { padded_len } => {
-                Value::Bytes(bytes, usize::from(padded_len).saturating_sub(bytes.len()) as u8)
-            }
+            Self::Bytes { padded_len } => Value::Bytes(
+                bytes,
+                usize::from(padded_len).saturating_sub(bytes.len()) as u8,
+            ),
             Self::TextOrBytes if str::from_utf8(bytes).is_ok() => {
                 Value::Text(bytes, Charset::Utf8mb4)
             }

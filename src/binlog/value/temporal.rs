@@ -149,7 +149,11 @@ impl Clock {
             }
             _ => {
                 let len = digits.div_ceil(2);
-                (stored >> (len * 8), stored & ((1 << (len * 8)) - 1), len * 2)
+                (
+                    stored >> (len * 8),
+                    stored & ((1 << (len * 8)) - 1),
+                    len * 2,
+                )
             }
         };
         let micros = units as u32 * POWERS_OF_TEN[usize::from(FRACTION_DIGITS_MAX - unit_digits)];

@@ -20,7 +20,11 @@ pub fn put_value<const QUOTED: bool>(
     value: Value<'_>,
     zone: &TimeZone,
 ) -> Result<(), Malformed> {
-    let escapes = if QUOTED { &escape::CANAL } else { &escape::VERBATIM };
+    let escapes = if QUOTED {
+        &escape::CANAL
+    } else {
+        &escape::VERBATIM
+    };
     match value {
         Value::Int(number) => text::put_i64(out, number),
         Value::UInt(number) | Value::Bit(number) | Value::Set(number) => text::put_u64(out, number),

@@ -92,7 +92,9 @@ impl CanalJson {
         out.extend_from_slice(br#"{"data":["#);
         for (before, after) in picked.clone().map(|row| rows.images(row)) {
             out.push(b'{');
-            for ((field, name), showing) in layout.fields.iter().zip(&table.names).zip(&mut self.shape) {
+            for ((field, name), showing) in
+                layout.fields.iter().zip(&table.names).zip(&mut self.shape)
+            {
                 let cell = field.latest(before, after);
                 if cell.is_known() {
                     // One large unsigned value widens the type for all rows.
@@ -135,7 +137,13 @@ impl CanalJson {
         Ok(())
     }
 
-    fn statement(&self, change: &Change<'_>, statement: &Statement, now: Moment, out: &mut Vec<u8>) {
+    fn statement(
+        &self,
+        change: &Change<'_>,
+        statement: &Statement,
+        now: Moment,
+        out: &mut Vec<u8>,
+    ) {
         out.extend_from_slice(br#"{"data":null,"database":"#);
         CANAL.put_quoted(out, &statement.database);
         out.extend_from_slice(br#","es":"#);
@@ -208,7 +216,13 @@ impl Prebuilt {
             let all = layout.fields.iter().zip(&self.names).zip(shape);
             all.filter(|(_, showing)| !is_absent(showing))
         };
-        if self.before_old.is_empty() || !self.shape.iter().map(is_absent).eq(shape.iter().map(is_absent)) {
+        if self.before_old.is_empty()
+            || !self
+                .shape
+                .iter()
+                .map(is_absent)
+                .eq(shape.iter().map(is_absent))
+        {
             let out = &mut self.before_old;
             out.clear();
             out.extend_from_slice(br#","isDdl":false,"mysqlType":{"#);

@@ -119,7 +119,11 @@ impl CanalProtobuf {
             }
             _ => {
                 put_xa(out, marker::PROPS, "XA START", change);
-                put_number(out, marker::THREAD_ID, change.transaction.thread.unwrap_or(0).into());
+                put_number(
+                    out,
+                    marker::THREAD_ID,
+                    change.transaction.thread.unwrap_or(0).into(),
+                );
             }
         }
         value.close(out);
@@ -144,7 +148,11 @@ impl CanalProtobuf {
         put_number(out, header::OFFSET, change.place.offset);
         put_number(out, header::SERVER_ID, change.place.server_id.into());
         put_str(out, header::ENCODING, "UTF-8");
-        put_number(out, header::EXECUTE_TIME, u64::from(change.place.timestamp) * 1000);
+        put_number(
+            out,
+            header::EXECUTE_TIME,
+            u64::from(change.place.timestamp) * 1000,
+        );
         put_number(out, header::SOURCE_TYPE, SOURCE_MYSQL);
         put_str(out, header::SCHEMA, database);
         if let Some(table) = table {
@@ -156,12 +164,20 @@ impl CanalProtobuf {
         }
         if let Some(gtid) = change.transaction.gtid.filter(|_| self.options.canal_gtids) {
             let order = change.transaction.order;
-            put_pair(out, header::PROPS, "curtGtid", |out| _ = write!(out, "{gtid}"));
-            put_pair(out, header::PROPS, "curtGtidSn", |out| put_u64(out, order.sequence));
-            put_pair(out, header::PROPS, "curtGtidLct", |out| put_u64(out, order.last_committed));
+            put_pair(out, header::PROPS, "curtGtid", |out| {
+                _ = write!(out, "{gtid}")
+            });
+            put_pair(out, header::PROPS, "curtGtidSn", |out| {
+                put_u64(out, order.sequence)
+            });
+            put_pair(out, header::PROPS, "curtGtidLct", |out| {
+                put_u64(out, order.last_committed)
+            });
         }
         if matches!(change.body, Body::Rows(_)) {
-            put_pair(out, header::PROPS, "rowsCount", |out| put_u64(out, row_count as u64));
+            put_pair(out, header::PROPS, "rowsCount", |out| {
+                put_u64(out, row_count as u64)
+            });
         }
         if self.options.canal_gtids {
             let gtids = Nested::<1>::open(out, header::GTID);
@@ -178,7 +194,13 @@ impl CanalProtobuf {
         out: &mut Vec<u8>,
     ) -> Result<(), Malformed> {
         let (layout, zone) = (rows.layout, &self.options.time_zone);
-        let build = || layout.fields.iter().map(|field| Prebuilt::new(layout, field)).collect();
+        let build = || {
+            layout
+                .fields
+                .iter()
+                .map(|field| Prebuilt::new(layout, field))
+                .collect()
+        };
         let columns = &*self.tables.get(layout, build);
         let value = Nested::<2>::open(out, entry::STORE_VALUE);
         put_number(out, row_change::TABLE_ID, rows.table_id);
@@ -188,7 +210,13 @@ impl CanalProtobuf {
             let nested = Nested::<2>::open(out, row_change::ROW);
             if rows.operation != Operation::Insert {
                 for column in columns {
-                    column.put(out, row::BEFORE, before.cell(column.field.index), false, zone)?;
+                    column.put(
+                        out,
+                        row::BEFORE,
+                        before.cell(column.field.index),
+                        false,
+                        zone,
+                    )?;
                 }
             }
             if rows.operation != Operation::Delete {
@@ -225,14 +253,26 @@ impl Prebuilt {
     }
 
     #[inline(always)]
-    fn put(&self, out: &mut Vec<u8>, side: u8, cell: Cell<'_>, updated: bool, zone: &TimeZone) -> Result<(), Malformed> {
+    fn put(
+        &self,
+        out: &mut Vec<u8>,
+        side: u8,
+        cell: Cell<'_>,
+        updated: bool,
+        zone: &TimeZone,
+    ) -> Result<(), Malformed> {
         if !cell.is_known() {
             return Ok(());
         }
         let (codec, nested) = (self.field.codec, Nested::<1>::open(out, side));
         self.heads[usize::from(canal::has_other_type(codec, cell))].put(out);
         let is_null = matches!(cell, Cell::Null);
-        out.extend_from_slice(&[column::UPDATED << 3, updated.into(), column::IS_NULL << 3, is_null.into()]);
+        out.extend_from_slice(&[
+            column::UPDATED << 3,
+            updated.into(),
+            column::IS_NULL << 3,
+            is_null.into(),
+        ]);
         if let Cell::Bytes(bytes) = cell {
             let value = Nested::<1>::open(out, column::VALUE);
             canal::put_value::<false>(out, codec.decode(bytes)?, zone)?;
@@ -260,7 +300,9 @@ fn put_statement(out: &mut Vec<u8>, change: &Change<'_>, statement: &Statement) 
 
 fn put_xa(out: &mut Vec<u8>, field: u8, verb: &str, change: &Change<'_>) {
     if let Some(xid) = &change.transaction.xa {
-        put_pair(out, field, "XA_TYPE", |out| out.extend_from_slice(verb.as_bytes()));
+        put_pair(out, field, "XA_TYPE", |out| {
+            out.extend_from_slice(verb.as_bytes())
+        });
         put_pair(out, field, "XA_XID", |out| _ = write!(out, " {xid}"));
     }
 }

@@ -93,7 +93,12 @@ impl Encoder {
 
     /// Appends the whole change, or nothing.
     #[inline]
-    pub fn write(&mut self, change: &Change<'_>, now: Moment, out: &mut Vec<u8>) -> Result<(), Stopped> {
+    pub fn write(
+        &mut self,
+        change: &Change<'_>,
+        now: Moment,
+        out: &mut Vec<u8>,
+    ) -> Result<(), Stopped> {
         let start = out.len();
         let rows = match change.body {
             Body::Rows(rows) => 0..rows.count(),
@@ -131,7 +136,10 @@ impl Change<'_> {
         match self.body {
             Body::Rows(rows) => {
                 let name = &rows.layout.table.name;
-                self.stop(format_args!("a row of {}.{} cannot be read: {cause}", name.database, name.table))
+                self.stop(format_args!(
+                    "a row of {}.{} cannot be read: {cause}",
+                    name.database, name.table
+                ))
             }
             _ => self.stop(cause),
         }

@@ -32,7 +32,9 @@ impl<const WIDTH: usize> Nested<WIDTH> {
     #[inline(always)]
     pub fn open(out: &mut Vec<u8>, field: u8) -> Self {
         out.extend_from_slice(&[field << 3 | 2, 0, 0][..1 + WIDTH]);
-        Self { contents: out.len() }
+        Self {
+            contents: out.len(),
+        }
     }
 
     #[inline(always)]

@@ -48,10 +48,23 @@ pub fn write(change: &Change<'_>, zone: &TimeZone, out: &mut Vec<u8>) -> Result<
 }
 
 /// An update shows its key and what changed. Without a key it shows every column.
-fn put_row(out: &mut Vec<u8>, rows: Rows<'_>, row: usize, zone: &TimeZone) -> Result<(), Malformed> {
+fn put_row(
+    out: &mut Vec<u8>,
+    rows: Rows<'_>,
+    row: usize,
+    zone: &TimeZone,
+) -> Result<(), Malformed> {
     let (layout, (before, after)) = (rows.layout, rows.images(row));
     let name = &layout.table.name;
-    put_harmless(out, &format!("{} {}.{}", rows.event_type().name(), name.database, name.table));
+    put_harmless(
+        out,
+        &format!(
+            "{} {}.{}",
+            rows.event_type().name(),
+            name.database,
+            name.table
+        ),
+    );
     let is_update = rows.operation == Operation::Update;
     for field in &layout.fields {
         let (old, latest) = (before.cell(field.index), field.latest(before, after));
@@ -73,7 +86,13 @@ fn put_row(out: &mut Vec<u8>, rows: Rows<'_>, row: usize, zone: &TimeZone) -> Re
     Ok(())
 }
 
-fn put_cell(out: &mut Vec<u8>, layout: &Layout, field: &Field, cell: Cell<'_>, zone: &TimeZone) -> Result<(), Malformed> {
+fn put_cell(
+    out: &mut Vec<u8>,
+    layout: &Layout,
+    field: &Field,
+    cell: Cell<'_>,
+    zone: &TimeZone,
+) -> Result<(), Malformed> {
     let Cell::Bytes(bytes) = cell else {
         out.extend_from_slice(if cell == Cell::Null { b"NULL" } else { b"?" });
         return Ok(());
@@ -82,7 +101,9 @@ fn put_cell(out: &mut Vec<u8>, layout: &Layout, field: &Field, cell: Cell<'_>, z
     let labels = &layout.column(field).data_type.labels;
     let mut shown = Vec::new();
     match value {
-        Value::Enum(_) | Value::Set(_) => text::put_labels(&mut shown, value, labels, &text::escape::VERBATIM)?,
+        Value::Enum(_) | Value::Set(_) => {
+            text::put_labels(&mut shown, value, labels, &text::escape::VERBATIM)?
+        }
         Value::Decimal(decimal) => text::put_decimal(&mut shown, &decimal),
         Value::Bytes(bytes, zeros) => {
             shown.extend_from_slice(b"0x");
@@ -92,12 +113,17 @@ fn put_cell(out: &mut Vec<u8>, layout: &Layout, field: &Field, cell: Cell<'_>, z
         _ => canal::put_value::<false>(&mut shown, value, zone)?,
     }
     let quote = match value {
-        Value::Int(_) | Value::UInt(_) | Value::Float(_) | Value::Double(_) | Value::Decimal(_) => "",
+        Value::Int(_) | Value::UInt(_) | Value::Float(_) | Value::Double(_) | Value::Decimal(_) => {
+            ""
+        }
         Value::Bit(_) | Value::Year(_) | Value::Bytes(..) => "",
         _ => "'",
     };
     let shown = String::from_utf8_lossy(&shown);
-    let end = shown.char_indices().nth(SHOWN_CHARS_MAX).map_or(shown.len(), |(at, _)| at);
+    let end = shown
+        .char_indices()
+        .nth(SHOWN_CHARS_MAX)
+        .map_or(shown.len(), |(at, _)| at);
     let more = if end < shown.len() { "..." } else { "" };
     put_harmless(out, &format!("{quote}{}{more}{quote}", &shown[..end]));
     Ok(())

@@ -19,7 +19,7 @@ use crate::binlog::gtid_event::{self, CommitOrder, MariaGtidEvent};
 use crate::binlog::progress::{LogOffset, Progress};
 use crate::binlog::reader::Reader;
 use crate::binlog::rows::{Operation, RowBlock};
-use crate::filter::EntryFacts;
+use crate::filter::expression::EntryFacts;
 
 pub enum Selected {
     Change(Token),
@@ -108,7 +108,13 @@ impl Selector {
 
     /// Starts on the transaction from `resume.at` to `end`. With `is_two_phase` that is an XA
     /// COMMIT, and the events of its prepare come first.
-    pub fn begin(&mut self, resume: Token, end: LogOffset, mut undone: Vec<Range<u64>>, is_two_phase: bool) {
+    pub fn begin(
+        &mut self,
+        resume: Token,
+        end: LogOffset,
+        mut undone: Vec<Range<u64>>,
+        is_two_phase: bool,
+    ) {
         undone.reverse();
         self.delivery = Delivery {
             resume,
@@ -135,8 +141,17 @@ impl Selector {
             Content::Begin => Body::Begin,
             Content::Commit(xid) => Body::Commit(xid),
             Content::Statement(ref statement) => Body::Statement(statement),
-            Content::Rows { table, table_id, operation, start } => Body::Rows(Rows {
-                layout: self.tables.get(table).layout().expect("rows are cut by a layout"),
+            Content::Rows {
+                table,
+                table_id,
+                operation,
+                start,
+            } => Body::Rows(Rows {
+                layout: self
+                    .tables
+                    .get(table)
+                    .layout()
+                    .expect("rows are cut by a layout"),
                 operation,
                 table_id,
                 start,
@@ -167,8 +182,15 @@ impl Selector {
             let Some(entry) = source.batch.entries()[piece.range.clone()].first() else {
                 return Ok(Selected::Nothing);
             };
-            let here = Here { source, entry, progress };
-            if !self.event(here).map_err(|cause| source.stop(entry, cause.0))? {
+            let here = Here {
+                source,
+                entry,
+                progress,
+            };
+            if !self
+                .event(here)
+                .map_err(|cause| source.stop(entry, cause.0))?
+            {
                 return Ok(Selected::Wait);
             }
             if self.delivery.in_rows {
@@ -179,7 +201,8 @@ impl Selector {
                 self.delivery.text = None;
             }
             if self.delivery.is_open && entry.marks.ends_transaction() && !source.is_unpacked() {
-                self.commit(here, 0).map_err(|cause| source.stop(entry, cause.0))?;
+                self.commit(here, 0)
+                    .map_err(|cause| source.stop(entry, cause.0))?;
             }
             self.delivery.event += 1;
             piece.range.start += 1;
@@ -195,7 +218,8 @@ impl Selector {
             Kind::TABLE_MAP => {
                 // MySQL 5.1 logged a lone statement on a MyISAM table without BEGIN.
                 self.open(here)?;
-                self.tables.map(event, batch.format(), &mut self.setup.tables)?;
+                self.tables
+                    .map(event, batch.format(), &mut self.setup.tables)?;
             }
             Kind::XID => self.commit(here, Reader::new(event.body()).u64()?)?,
             _ if kind.is_rows() => return self.rows(here),
@@ -231,7 +255,10 @@ impl Selector {
 
     fn commit(&mut self, here: Here<'_>, xid: u64) -> Result<(), Cause> {
         self.delivery.is_open = false;
-        if self.delivery.has_delivered && !self.is_behind() && self.takes_marker(here, "TRANSACTIONEND")? {
+        if self.delivery.has_delivered
+            && !self.is_behind()
+            && self.takes_marker(here, "TRANSACTIONEND")?
+        {
             let mut item = self.item(here, Content::Commit(xid));
             if !self.delivery.is_two_phase {
                 item.token = Token::before(self.delivery.end);
@@ -300,7 +327,9 @@ impl Selector {
         let Some(condition) = &self.rules().condition else {
             return Ok(true);
         };
-        let gtids = condition.reads_gtid().then(|| here.progress.gtids.to_string());
+        let gtids = condition
+            .reads_gtid()
+            .then(|| here.progress.gtids.to_string());
         Ok(condition.passes(&EntryFacts {
             entry_type,
             event_type: event_type.name(),

@@ -18,7 +18,10 @@ impl Selector {
             if header.is_placeholder() {
                 return Ok(true);
             }
-            return Err("a rows event comes without its table map; start at the beginning of a transaction".into());
+            return Err(
+                "a rows event comes without its table map; start at the beginning of a transaction"
+                    .into(),
+            );
         };
         if !self.delivery.in_rows {
             if !self.tables.get(table).passes() || self.is_behind() || self.is_undone() {
@@ -43,13 +46,20 @@ impl Selector {
         if !delivery.in_rows {
             block.open(batch.bytes(), event, batch.format(), layout.extents.len())?;
             let is_resumed = delivery.event == delivery.resume.event;
-            let mut behind = if is_resumed { delivery.resume.row as usize } else { 0 };
+            let mut behind = if is_resumed {
+                delivery.resume.row as usize
+            } else {
+                0
+            };
             while behind > 0 && block.has_more() {
                 block.advance(&layout.extents, behind)?;
                 behind -= block.row_count;
             }
         }
-        block.advance(&layout.extents, if layout.is_versioned() { 1 } else { usize::MAX })?;
+        block.advance(
+            &layout.extents,
+            if layout.is_versioned() { 1 } else { usize::MAX },
+        )?;
         delivery.in_rows = block.has_more();
         let Some(operation) = visible_operation(layout, block) else {
             return Ok(true);
@@ -62,7 +72,15 @@ impl Selector {
         }
         let start = self.token(self.delivery.event, self.block.first_row);
         let table_id = header.table_id;
-        let mut item = self.item(here, Content::Rows { table, table_id, operation, start });
+        let mut item = self.item(
+            here,
+            Content::Rows {
+                table,
+                table_id,
+                operation,
+                start,
+            },
+        );
         if self.delivery.in_rows {
             item.token = self.token(start.event, start.row + self.block.row_count as u32);
         }
@@ -80,10 +98,17 @@ impl Selector {
     }
 
     #[inline]
-    fn takes_rows(&self, here: Here<'_>, table: usize, operation: Operation) -> Result<bool, Cause> {
+    fn takes_rows(
+        &self,
+        here: Here<'_>,
+        table: usize,
+        operation: Operation,
+    ) -> Result<bool, Cause> {
         let (name, event_type) = (&self.tables.get(table).name, EventType::from(operation));
         let names = ("ROWDATA", event_type, &*name.database, &*name.table);
-        Ok(!event_type.skipped_by().is_some_and(|skip| self.rules().skips(skip))
+        Ok(!event_type
+            .skipped_by()
+            .is_some_and(|skip| self.rules().skips(skip))
             && self.meets_condition(here, here.source.place(here.entry), names)?)
     }
 
@@ -107,7 +132,8 @@ impl Selector {
         if self.setup.needs.whole_values {
             return Err(format!("{}.{}: {cause}", known.name.database, known.name.table).into());
         }
-        self.tables.warn(table, format!("a column is left out, since {cause}"));
+        self.tables
+            .warn(table, format!("a column is left out, since {cause}"));
         Ok(())
     }
 }
@@ -123,7 +149,11 @@ fn visible_operation(layout: &Layout, block: &RowBlock) -> Option<Operation> {
         return Some(block.operation);
     }
     let (before, after) = block.row(0);
-    match (block.operation, layout.is_history(before), layout.is_history(after)) {
+    match (
+        block.operation,
+        layout.is_history(before),
+        layout.is_history(after),
+    ) {
         (operation, false, false) => Some(operation),
         (Operation::Update, false, true) => Some(Operation::Delete),
         _ => None,

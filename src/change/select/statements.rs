@@ -24,7 +24,7 @@ impl Selector {
         let query = Query::parse(batch.event(here.entry))?;
         let statement = match query.control() {
             Some(control @ (Control::Begin | Control::XaStart(_))) => {
-                self.transaction.thread = Some(query.thread);
+                self.transaction.thread = Some(query.thread_id);
                 if let Control::XaStart(xid) = control {
                     self.transaction.xa = Some(xid_key(xid));
                 }
@@ -44,7 +44,10 @@ impl Selector {
             None if self.is_behind() => None,
             None => {
                 let is_undone = self.is_undone();
-                let mut judge = Judge { setup: &mut self.setup, at: here.at() };
+                let mut judge = Judge {
+                    setup: &mut self.setup,
+                    at: here.at(),
+                };
                 judge.statement(&query, batch.format(), is_undone)?
             }
         };
@@ -90,7 +93,9 @@ impl Selector {
             && !self.rules().skips(Skip::StatementText);
         let batch = &here.source.batch;
         self.delivery.text = is_wanted.then(|| Text {
-            sql: batch.bytes().slice_ref(statement_text(batch.event(here.entry))),
+            sql: batch
+                .bytes()
+                .slice_ref(statement_text(batch.event(here.entry))),
             kind: here.entry.kind,
             place: here.source.place(here.entry),
             token: self.token(self.delivery.event + 1, 0),
@@ -103,12 +108,17 @@ impl Selector {
         let Some(first) = written.peek().map(|known| &known.name) else {
             return Ok(());
         };
-        let mut judge = Judge { setup: &mut self.setup, at: here.at() };
+        let mut judge = Judge {
+            setup: &mut self.setup,
+            at: here.at(),
+        };
         if !written.all(|known| known.passes() && judge.has_all_columns(&known.name)) {
             return Ok(());
         }
         // MariaDB logs no default database here, so a bare name counts as the written table's.
-        let database = str::from_utf8(&self.database).ok().filter(|it| !it.is_empty());
+        let database = str::from_utf8(&self.database)
+            .ok()
+            .filter(|it| !it.is_empty());
         let dialect = plain_dialect(here.source.batch.format());
         if !judge.text_passes(&text.sql, database.unwrap_or(&first.database), dialect)? {
             return Ok(());
@@ -130,7 +140,12 @@ impl Selector {
     }
 
     fn takes(&self, here: Here<'_>, place: Place, statement: &Statement) -> Result<bool, Cause> {
-        let Statement { event_type, database, table, .. } = statement;
+        let Statement {
+            event_type,
+            database,
+            table,
+            ..
+        } = statement;
         Ok(!statement.is_skipped(self.rules())
             && self.meets_condition(here, place, ("ROWDATA", *event_type, database, table))?)
     }

@@ -13,7 +13,8 @@ use crate::change::text::charset;
 use crate::schema::Effect;
 use crate::schema::table::Table;
 use crate::sql::charset::Charset;
-use crate::sql::{self, Action, Dialect, FirstClause, NameList, ObjectKind, ObjectName};
+use crate::sql::shape::{self, DataVerb, FirstClause};
+use crate::sql::{self, Action, Dialect, NameList, ObjectKind, ObjectName};
 
 pub struct Judge<'a> {
     pub setup: &'a mut Setup,
@@ -74,18 +75,29 @@ impl Judge<'_> {
                 }
                 true
             }
-            sql::Statement::Unknown if self.hides_nothing() || entry.is_skipped(&self.setup.rules) => true,
+            sql::Statement::Unknown
+                if self.hides_nothing() || entry.is_skipped(&self.setup.rules) =>
+            {
+                true
+            }
             sql::Statement::Unknown => {
-                return Err("the filter cannot tell which tables a statement touches; match it \
+                return Err(
+                    "the filter cannot tell which tables a statement touches; match it \
                             with skip_ddl, or start after it"
-                    .into());
+                        .into(),
+                );
             }
         };
         Ok(passes.then_some(entry))
     }
 
     /// Whether the text beside rows names only tables that pass with all their columns.
-    pub fn text_passes(&mut self, text: &[u8], database: &str, dialect: Dialect) -> Result<bool, String> {
+    pub fn text_passes(
+        &mut self,
+        text: &[u8],
+        database: &str,
+        dialect: Dialect,
+    ) -> Result<bool, String> {
         if self.hides_nothing() {
             return Ok(true);
         }
@@ -117,7 +129,7 @@ impl Judge<'_> {
             (ObjectKind::Index, _) => (Role::Index, EventType::CreateIndex),
             (ObjectKind::Table, Action::Truncate) => (Role::Other, EventType::Truncate),
             (ObjectKind::Table, Action::Create) => (Role::Table, EventType::Create),
-            (ObjectKind::Table, _) => match sql::first_clause(logged.text, logged.dialect) {
+            (ObjectKind::Table, _) => match shape::first_clause(logged.text, logged.dialect) {
                 FirstClause::AddIndex => (Role::Table, EventType::CreateIndex),
                 FirstClause::DropIndex => (Role::Table, EventType::DropIndex),
                 FirstClause::Rename => {
@@ -129,7 +141,9 @@ impl Judge<'_> {
             _ => (Role::Other, EventType::Query),
         };
         file_under(entry, name);
-        if entry.event_type == EventType::Create && sql::creates_from_query(logged.text, logged.dialect) {
+        if entry.event_type == EventType::Create
+            && shape::creates_from_query(logged.text, logged.dialect)
+        {
             return self.check_data(parsed, entry).map(|()| true);
         }
         if entry.role == Role::Table {
@@ -143,7 +157,12 @@ impl Judge<'_> {
         Ok(true)
     }
 
-    fn list(&mut self, list: &NameList, logged: Logged<'_>, entry: &mut Statement) -> Result<bool, String> {
+    fn list(
+        &mut self,
+        list: &NameList,
+        logged: Logged<'_>,
+        entry: &mut Statement,
+    ) -> Result<bool, String> {
         let keep = (list.items.iter().map(|item| self.any_passes(item.names())))
             .collect::<Result<Vec<_>, _>>()?;
         let last_name = |index: usize| {
@@ -161,33 +180,50 @@ impl Judge<'_> {
         let effect;
         (entry.role, entry.event_type, effect) = match (list.kind, list.action) {
             (ObjectKind::Table, Action::Drop) => (Role::Table, EventType::Erase, Effect::Dropped),
-            (ObjectKind::Table, Action::Rename) => (Role::Table, EventType::Rename, Effect::Altered),
+            (ObjectKind::Table, Action::Rename) => {
+                (Role::Table, EventType::Rename, Effect::Altered)
+            }
             _ => return Ok(true),
         };
         // The server writes a DROP itself, so its first backtick or quote opens the first name.
-        let verb = entry.sql.split(['`', '"']).next().filter(|verb| verb.len() < entry.sql.len());
+        let verb = entry
+            .sql
+            .split(['`', '"'])
+            .next()
+            .filter(|verb| verb.len() < entry.sql.len());
         let verb = verb.unwrap_or("DROP TABLE ").to_owned();
         for index in (0..keep.len()).filter(|&index| keep[index]) {
             let name = last_name(index);
             let quoted = |name: &str| name.replace('`', "``");
             let sql = match effect {
-                Effect::Dropped => format!("{verb}`{}`.`{}`", quoted(&name.database), quoted(&name.name)),
+                Effect::Dropped => format!(
+                    "{verb}`{}`.`{}`",
+                    quoted(&name.database),
+                    quoted(&name.name)
+                ),
                 _ => cut(&(0..keep.len()).map(|it| it == index).collect::<Vec<_>>()),
             };
             let earlier = (0..index).filter(|&it| last_name(it) == name).count();
-            entry.tables.push(self.touched(name, effect, Some(sql), earlier));
+            entry
+                .tables
+                .push(self.touched(name, effect, Some(sql), earlier));
         }
         Ok(true)
     }
 
-    fn data(&mut self, parsed: &sql::Statement, logged: Logged<'_>, entry: &mut Statement) -> Result<bool, String> {
+    fn data(
+        &mut self,
+        parsed: &sql::Statement,
+        logged: Logged<'_>,
+        entry: &mut Statement,
+    ) -> Result<bool, String> {
         for table in parsed.written() {
             if self.passes(table)? {
                 file_under(entry, table);
-                entry.event_type = match sql::data_verb(logged.text, logged.dialect) {
-                    sql::DataVerb::Insert => EventType::Insert,
-                    sql::DataVerb::Update => EventType::Update,
-                    sql::DataVerb::Delete => EventType::Delete,
+                entry.event_type = match shape::data_verb(logged.text, logged.dialect) {
+                    DataVerb::Insert => EventType::Insert,
+                    DataVerb::Update => EventType::Update,
+                    DataVerb::Delete => EventType::Delete,
                 };
                 entry.role = Role::Data;
                 return self.check_data(parsed, entry).map(|()| true);
@@ -202,7 +238,10 @@ impl Judge<'_> {
             return Ok(());
         }
         if !self.all_pass_whole(&parsed.tables().unwrap_or_default())? {
-            return Err(needs_rows(entry, "its text uses excluded tables or columns"));
+            return Err(needs_rows(
+                entry,
+                "its text uses excluded tables or columns",
+            ));
         }
         if self.setup.needs.rows_only && entry.is_ddl() {
             return Err(needs_rows(entry, "this format holds only rows"));
@@ -211,12 +250,21 @@ impl Judge<'_> {
     }
 
     /// The statement's effect on `name`, after `earlier` others of its clauses led to that name.
-    fn touched(&self, name: &ObjectName, effect: Effect, sql: Option<String>, earlier: usize) -> Touched {
+    fn touched(
+        &self,
+        name: &ObjectName,
+        effect: Effect,
+        sql: Option<String>,
+        earlier: usize,
+    ) -> Touched {
         let name = table_name(name);
         let folded = |it: &TableName| (it.database.to_lowercase(), it.table.to_lowercase());
         let changes = self.setup.schemas.changes_at(self.at);
         let change = (changes.into_iter())
-            .filter(|it| folded(&it.name) == folded(&name) && (it.effect == Effect::Dropped) == (effect == Effect::Dropped))
+            .filter(|it| {
+                folded(&it.name) == folded(&name)
+                    && (it.effect == Effect::Dropped) == (effect == Effect::Dropped)
+            })
             .nth(earlier);
         let (name, definition) = match change {
             Some(change) => (change.name, change.table),
@@ -239,10 +287,19 @@ impl Judge<'_> {
         if rules.is_empty() {
             return table;
         }
-        let kept: Vec<_> = (0..table.columns.len()).filter(|&it| rules.passes(&table.columns[it])).collect();
-        let key: Option<_> = table.primary_key.iter().map(|it| kept.binary_search(it).ok()).collect();
+        let kept: Vec<_> = (0..table.columns.len())
+            .filter(|&it| rules.passes(&table.columns[it]))
+            .collect();
+        let key: Option<_> = table
+            .primary_key
+            .iter()
+            .map(|it| kept.binary_search(it).ok())
+            .collect();
         Arc::new(Table {
-            columns: kept.iter().map(|&index| table.columns[index].clone()).collect(),
+            columns: kept
+                .iter()
+                .map(|&index| table.columns[index].clone())
+                .collect(),
             primary_key: key.unwrap_or_default(),
             charset: table.charset,
             ..Table::new(table.name.clone())
@@ -263,7 +320,10 @@ impl Judge<'_> {
         Ok(true)
     }
 
-    fn any_passes<'n>(&mut self, tables: impl IntoIterator<Item = &'n ObjectName>) -> Result<bool, String> {
+    fn any_passes<'n>(
+        &mut self,
+        tables: impl IntoIterator<Item = &'n ObjectName>,
+    ) -> Result<bool, String> {
         (tables.into_iter()).try_fold(false, |any, table| Ok(any || self.passes(table)?))
     }
 

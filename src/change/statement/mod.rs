@@ -125,7 +125,10 @@ impl Statement {
     }
 
     pub fn is_ddl(&self) -> bool {
-        matches!(self.role, Role::Table | Role::Index | Role::Database | Role::Other)
+        matches!(
+            self.role,
+            Role::Table | Role::Index | Role::Database | Role::Other
+        )
     }
 
     /// The text without the comments that lead it. Those that the server runs stay.
@@ -138,7 +141,9 @@ impl Statement {
                 [b'#', ..] | [b'-', b'-', ..] => "\n",
                 _ => return rest,
             };
-            rest = rest[1..].split_once(end).map_or("", |(_, after)| after.trim_start());
+            rest = rest[1..]
+                .split_once(end)
+                .map_or("", |(_, after)| after.trim_start());
         }
     }
 
@@ -146,7 +151,9 @@ impl Statement {
         if self.is_ddl() {
             rules.skips(Skip::Ddl) || rules.skip_ddl.iter().any(|it| it.matches(self.bare_sql()))
         } else {
-            self.event_type.skipped_by().is_some_and(|skip| rules.skips(skip))
+            self.event_type
+                .skipped_by()
+                .is_some_and(|skip| rules.skips(skip))
         }
     }
 }

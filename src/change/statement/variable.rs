@@ -55,7 +55,10 @@ fn user_value(mut body: Reader<'_>) -> Result<String, Malformed> {
         }
         (_, Some(known)) => {
             let text = charset::decode(value.rest(), known);
-            return Ok(format!("'{}'", text.replace('\\', r"\\").replace('\'', "''")));
+            return Ok(format!(
+                "'{}'",
+                text.replace('\\', r"\\").replace('\'', "''")
+            ));
         }
     }
     Ok(String::from_utf8_lossy(&out).into_owned())

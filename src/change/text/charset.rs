@@ -32,7 +32,9 @@ pub fn put_bytes_as_text(out: &mut Vec<u8>, bytes: &[u8], escapes: &Escapes) {
         if piece.is_ascii() {
             escapes.put(out, piece);
         } else {
-            piece.iter().for_each(|&byte| escapes.put_char(out, byte.into()));
+            piece
+                .iter()
+                .for_each(|&byte| escapes.put_char(out, byte.into()));
         }
     }
 }
@@ -42,7 +44,11 @@ fn convert(out: &mut Vec<u8>, bytes: &[u8], charset: Charset, escapes: &Escapes)
     let mut put = |character| escapes.put_char(out, character);
     match charset {
         Ucs2 | Utf16 | Utf16le => {
-            let unit = if charset == Utf16le { u16::from_le_bytes } else { u16::from_be_bytes };
+            let unit = if charset == Utf16le {
+                u16::from_le_bytes
+            } else {
+                u16::from_be_bytes
+            };
             let units = bytes.as_chunks().0.iter().copied().map(unit);
             char::decode_utf16(units).for_each(|it| put(it.unwrap_or(UNKNOWN)));
         }
@@ -67,7 +73,9 @@ fn code_page(charset: Charset) -> &'static [char; 256] {
     static PAGES: [OnceLock<Box<[char; 256]>>; 64] = [const { OnceLock::new() }; 64];
     let character = |code: usize| {
         let standard = || charset.decode_name(&[code as u8])?.chars().next();
-        departure(charset, code as u32).or_else(standard).unwrap_or(UNKNOWN)
+        departure(charset, code as u32)
+            .or_else(standard)
+            .unwrap_or(UNKNOWN)
     };
     PAGES[charset as usize].get_or_init(|| Box::new(std::array::from_fn(character)))
 }
@@ -83,7 +91,7 @@ fn convert_multi_byte(
     while at < bytes.len() && !departures::of(charset).is_empty() {
         let len = match (charset, &bytes[at..]) {
             (Charset::Ujis | Charset::Eucjpms, [0x8F, _, _, ..]) => 3,
-            (Charset::Ujis | Charset::Eucjpms | Charset::Gb2312, [0x80.., _, ..]) => 2,
+            (Charset::Ujis | Charset::Eucjpms | Charset::Gb2312, [0x80..=0xFF, _, ..]) => 2,
             (_, rest) => charset.step(rest),
         };
         let code = (bytes[at..at + len].iter()).fold(0, |code, &byte| code << 8 | u32::from(byte));
@@ -97,7 +105,12 @@ fn convert_multi_byte(
     put_standard(out, &bytes[done..], encoding, escapes);
 }
 
-fn put_standard(out: &mut Vec<u8>, mut bytes: &[u8], encoding: &'static Encoding, escapes: &Escapes) {
+fn put_standard(
+    out: &mut Vec<u8>,
+    mut bytes: &[u8],
+    encoding: &'static Encoding,
+    escapes: &Escapes,
+) {
     let mut decoder = encoding.new_decoder_without_bom_handling();
     let mut buffer = [0; 512];
     loop {

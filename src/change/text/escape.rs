@@ -43,7 +43,16 @@ impl Escapes {
         let mut byte = 0;
         while byte < 128 {
             if byte < 0x20 || byte >= printable_end {
-                table[byte] = [b'\\', b'u', b'0', b'0', hex[byte >> 4], hex[byte & 15], 0, 6];
+                table[byte] = [
+                    b'\\',
+                    b'u',
+                    b'0',
+                    b'0',
+                    hex[byte >> 4],
+                    hex[byte & 15],
+                    0,
+                    6,
+                ];
             }
             byte += 1;
         }
@@ -132,13 +141,22 @@ fn is_special(byte: u8) -> bool {
 /// Tests 16 bytes at a time without branches, a form that the compiler turns into vector code.
 #[inline(always)]
 fn any_byte(bytes: &[u8], test: impl Fn(u8) -> bool) -> bool {
-    let any = |chunk: &[u8; 16]| chunk.iter().fold(0, |any, &byte| any | u8::from(test(byte))) != 0;
+    let any = |chunk: &[u8; 16]| {
+        chunk
+            .iter()
+            .fold(0, |any, &byte| any | u8::from(test(byte)))
+            != 0
+    };
     if let Some(last) = bytes.last_chunk() {
         return bytes.as_chunks().0.iter().any(any) || any(last);
     }
-    let both_ends = |first: u64, last: u64| (u128::from(first) << 64 | u128::from(last)).to_le_bytes();
+    let both_ends =
+        |first: u64, last: u64| (u128::from(first) << 64 | u128::from(last)).to_le_bytes();
     if let (Some(first), Some(last)) = (bytes.first_chunk(), bytes.last_chunk()) {
-        return any(&both_ends(u64::from_le_bytes(*first), u64::from_le_bytes(*last)));
+        return any(&both_ends(
+            u64::from_le_bytes(*first),
+            u64::from_le_bytes(*last),
+        ));
     }
     bytes.iter().any(|&byte| test(byte))
 }

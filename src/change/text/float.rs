@@ -8,7 +8,12 @@ use super::put_u64;
 
 pub fn put_f64(out: &mut Vec<u8>, value: f64) {
     let bits = value.to_bits();
-    let binary = Binary::new(bits & ((1 << 52) - 1), (bits >> 52 & 0x7ff) as i32, 52, 1023);
+    let binary = Binary::new(
+        bits & ((1 << 52) - 1),
+        (bits >> 52 & 0x7ff) as i32,
+        52,
+        1023,
+    );
     put(out, value, binary, |digits| {
         digits.read(zmij::Buffer::new().format_finite(value.abs()));
     });
@@ -93,7 +98,8 @@ impl Digits {
 
     fn read(&mut self, text: &str) {
         let (number, exponent) = text.split_once('e').unwrap_or((text, "0"));
-        self.point = number.find('.').unwrap_or(number.len()) as i32 + exponent.parse().unwrap_or(0);
+        self.point =
+            number.find('.').unwrap_or(number.len()) as i32 + exponent.parse().unwrap_or(0);
         for digit in number.bytes().filter(u8::is_ascii_digit) {
             match (self.len, digit) {
                 (0, b'0') => self.point -= 1,
@@ -168,7 +174,11 @@ impl Digits {
             digits = rest;
         }
         let scientific = !(-2..=7).contains(&self.point);
-        let whole_len = if scientific { 1 } else { self.point.max(0) as usize };
+        let whole_len = if scientific {
+            1
+        } else {
+            self.point.max(0) as usize
+        };
         let (whole, fraction) = digits.split_at(whole_len.min(digits.len()));
         out.extend_from_slice(whole);
         out.resize(out.len() + whole_len.max(1) - whole.len(), b'0');

@@ -92,7 +92,8 @@ impl<const QUOTED: bool> Writer<'_, QUOTED> {
 
     #[inline]
     fn quote(&mut self) {
-        self.out.extend_from_slice(if QUOTED { b"\\\"" } else { b"\"" });
+        self.out
+            .extend_from_slice(if QUOTED { b"\\\"" } else { b"\"" });
     }
 
     #[inline]

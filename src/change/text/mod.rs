@@ -13,9 +13,9 @@ use base64::Engine;
 
 use self::escape::Escapes;
 use crate::binlog::Malformed;
-use crate::binlog::value::{POWERS_OF_TEN, Value};
 use crate::binlog::value::decimal::{Decimal, GROUP_DIGITS};
 use crate::binlog::value::temporal::{Date, FRACTION_DIGITS_MAX, Fraction, Time};
+use crate::binlog::value::{POWERS_OF_TEN, Value};
 
 pub const HEX: &[u8; 16] = b"0123456789abcdef";
 
@@ -57,7 +57,11 @@ pub fn put_u64(out: &mut Vec<u8>, number: u64) {
     const EIGHT: u64 = 100_000_000;
     let put_leading = |out: &mut Vec<u8>, number| {
         let digits = eight_digits(number);
-        put_digits(out, digits, 8 - (digits | 1 << 56).trailing_zeros() as usize / 8);
+        put_digits(
+            out,
+            digits,
+            8 - (digits | 1 << 56).trailing_zeros() as usize / 8,
+        );
     };
     if number < EIGHT {
         return put_leading(out, number);
@@ -85,7 +89,11 @@ pub fn put_padded(out: &mut Vec<u8>, number: u32, len: u8) {
     if len > 8 {
         out.push(pair(number / 100_000_000)[1]);
     }
-    put_digits(out, eight_digits((number % 100_000_000).into()), len.min(8).into());
+    put_digits(
+        out,
+        eight_digits((number % 100_000_000).into()),
+        len.min(8).into(),
+    );
 }
 
 /// As SELECT prints it.
@@ -142,7 +150,12 @@ pub fn put_datetime(out: &mut Vec<u8>, (date, time): (Date, Time), separator: u8
 }
 
 /// Appends an ENUM's label or a SET's labels, or its number if the labels are not known.
-pub fn put_labels(out: &mut Vec<u8>, value: Value<'_>, labels: &[String], escapes: &Escapes) -> Result<(), Malformed> {
+pub fn put_labels(
+    out: &mut Vec<u8>,
+    value: Value<'_>,
+    labels: &[String],
+    escapes: &Escapes,
+) -> Result<(), Malformed> {
     const UNKNOWN: Malformed = Malformed::Invalid(
         "an ENUM or SET has a member that its definition lacks; reload the table's definition",
     );
@@ -186,7 +199,8 @@ pub fn put_inet6(out: &mut Vec<u8>, address: Ipv6Addr) {
     let start = (0..8).rev().max_by_key(|&at| zeros_at(at)).unwrap_or(0);
     let gap = start..start + zeros_at(start);
     if let Some(inner) = address.to_ipv4().filter(|_| gap == (0..5) || gap == (0..6)) {
-        return _ = write!(out, "::{}{inner}", if gap.end == 5 { "ffff:" } else { "" });
+        _ = write!(out, "::{}{inner}", if gap.end == 5 { "ffff:" } else { "" });
+        return;
     }
     for (at, word) in words.iter().enumerate() {
         if !gap.contains(&at) {

@@ -32,6 +32,7 @@ pub struct EntryFacts<'a> {
 pub struct Expression {
     text: String,
     test: Arc<tree::Test>,
+    reads_gtid: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -61,7 +62,13 @@ impl Expression {
         Ok(Self {
             text: text.to_owned(),
             test: Arc::new(test),
+            reads_gtid: text.contains("gtid"),
         })
+    }
+
+    /// Whether it may need [`EntryFacts::gtid`], which is dear to fill in.
+    pub fn reads_gtid(&self) -> bool {
+        self.reads_gtid
     }
 
     /// Allocates only where the expression joins strings or turns a number into one.

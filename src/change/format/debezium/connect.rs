@@ -26,11 +26,16 @@ impl Schema {
 
     fn structure(fields: impl IntoIterator<Item = String>, optional: bool) -> Self {
         let fields = fields.into_iter().collect::<Vec<_>>().join(",");
-        Self(format!(r#"{{"type":"struct","fields":[{fields}],"optional":{optional}"#))
+        Self(format!(
+            r#"{{"type":"struct","fields":[{fields}],"optional":{optional}"#
+        ))
     }
 
     fn array(items: Self, optional: bool) -> Self {
-        Self(format!(r#"{{"type":"array","items":{}}},"optional":{optional}"#, items.0))
+        Self(format!(
+            r#"{{"type":"array","items":{}}},"optional":{optional}"#,
+            items.0
+        ))
     }
 
     fn with(mut self, key: &str, value: impl Into<serde_json::Value>) -> Self {
@@ -43,8 +48,13 @@ impl Schema {
     }
 
     fn parameters(mut self, pairs: &[(&str, &str)]) -> Self {
-        let pair = |(key, value): &(&str, &str)| format!(r#""{key}":{}"#, serde_json::Value::from(*value));
-        _ = write!(self.0, r#","parameters":{{{}}}"#, pairs.iter().map(pair).collect::<Vec<_>>().join(","));
+        let pair =
+            |(key, value): &(&str, &str)| format!(r#""{key}":{}"#, serde_json::Value::from(*value));
+        _ = write!(
+            self.0,
+            r#","parameters":{{{}}}"#,
+            pairs.iter().map(pair).collect::<Vec<_>>().join(",")
+        );
         self
     }
 
@@ -61,7 +71,8 @@ impl Schema {
 /// Fields of plain types, each as `name:type`, with `?` after an optional one.
 fn plain(fields: &str) -> impl Iterator<Item = String> {
     let pairs = fields.split(' ').filter_map(|field| field.split_once(':'));
-    pairs.map(|(name, kind)| Schema::of(kind.trim_end_matches('?'), kind.ends_with('?')).field(name))
+    pairs
+        .map(|(name, kind)| Schema::of(kind.trim_end_matches('?'), kind.ends_with('?')).field(name))
 }
 
 /// For a table's keys and values. `name` is the topic's, before its characters are restricted.
@@ -76,11 +87,18 @@ pub fn table_wrappers(layout: &Layout, name: &str, options: &FormatOptions) -> [
         row.clone().field("before"),
         row.field("after"),
         source(),
-        Schema::structure(transaction, true).named("event.block").field("transaction"),
+        Schema::structure(transaction, true)
+            .named("event.block")
+            .field("transaction"),
     ];
-    let fields = blocks.into_iter().chain(plain("op:string ts_ms:int64? ts_us:int64? ts_ns:int64?"));
+    let fields = blocks
+        .into_iter()
+        .chain(plain("op:string ts_ms:int64? ts_us:int64? ts_ns:int64?"));
     let envelope = Schema::structure(fields, false).with("name", format!("{name}.Envelope"));
-    [structure(&layout.key, false, "Key").wrapper(), envelope.with("version", 2).wrapper()]
+    [
+        structure(&layout.key, false, "Key").wrapper(),
+        envelope.with("version", 2).wrapper(),
+    ]
 }
 
 /// For the keys and values of schema changes.
@@ -97,29 +115,41 @@ pub fn schema_change_wrappers() -> [Fragment; 2] {
         .chain([strings("primaryKeyColumnNames"), columns.field("columns")])
         .chain(plain("comment:string?"));
     let table = Schema::structure(table, true).named("io.debezium.connector.schema.Table");
-    let change = Schema::structure(plain("type:string id:string").chain([table.field("table")]), false);
+    let change = Schema::structure(
+        plain("type:string id:string").chain([table.field("table")]),
+        false,
+    );
     let changes = Schema::array(change.named("io.debezium.connector.schema.Change"), false);
     let value = [source()]
         .into_iter()
-        .chain(plain("ts_ms:int64 databaseName:string? schemaName:string? ddl:string?"))
+        .chain(plain(
+            "ts_ms:int64 databaseName:string? schemaName:string? ddl:string?",
+        ))
         .chain([changes.field("tableChanges")]);
     let key = Schema::structure(plain("databaseName:string"), false);
     [
-        key.named("io.debezium.connector.mysql.SchemaChangeKey").wrapper(),
-        Schema::structure(value, false).named("io.debezium.connector.mysql.SchemaChangeValue").wrapper(),
+        key.named("io.debezium.connector.mysql.SchemaChangeKey")
+            .wrapper(),
+        Schema::structure(value, false)
+            .named("io.debezium.connector.mysql.SchemaChangeValue")
+            .wrapper(),
     ]
 }
 
 fn source() -> String {
     let snapshot = Schema::of("string", true).named("io.debezium.data.Enum");
-    let snapshot = snapshot.parameters(&[("allowed", SNAPSHOT_STATES)]).with("default", "false");
+    let snapshot = snapshot
+        .parameters(&[("allowed", SNAPSHOT_STATES)])
+        .with("default", "false");
     let fields = plain("version:string connector:string name:string ts_ms:int64")
         .chain([snapshot.field("snapshot")])
         .chain(plain(
             "db:string sequence:string? ts_us:int64? ts_ns:int64? table:string? server_id:int64 \
              gtid:string? file:string pos:int64 row:int32 thread:int64? query:string?",
         ));
-    Schema::structure(fields, false).named("io.debezium.connector.mysql.Source").field("source")
+    Schema::structure(fields, false)
+        .named("io.debezium.connector.mysql.Source")
+        .field("source")
 }
 
 fn column(layout: &Layout, field: &Field, options: &FormatOptions) -> String {
@@ -129,23 +159,40 @@ fn column(layout: &Layout, field: &Field, options: &FormatOptions) -> String {
     // A zero date is null even in a NOT NULL column.
     let date = |kind, name| Schema::of(kind, true).named(&format!("io.debezium.time.{name}"));
     let labelled = |name| {
-        let labels: Vec<_> = ty.labels.iter().map(|label| label.replace(',', r"\,")).collect();
-        of("string").named(name).parameters(&[("allowed", &labels.join(","))])
+        let labels: Vec<_> = ty
+            .labels
+            .iter()
+            .map(|label| label.replace(',', r"\,"))
+            .collect();
+        of("string")
+            .named(name)
+            .parameters(&[("allowed", &labels.join(","))])
     };
     let geometry = |fields, name, doc: &str| {
         let name = format!("io.debezium.data.geometry.{name}");
-        Schema::structure(plain(fields), column.nullable).named(&name).with("doc", doc)
+        Schema::structure(plain(fields), column.nullable)
+            .named(&name)
+            .with("doc", doc)
     };
     let schema = match (Form::of(ty, field.codec, options), field.codec) {
         (Form::Boolean, _) => of("boolean"),
-        (Form::Widened | Form::Decimal(DecimalMode::Double), _) | (_, Codec::Double) => of("double"),
-        (Form::Bits(count), _) => {
-            of("bytes").named("io.debezium.data.Bits").parameters(&[("length", &count.to_string())])
+        (Form::Widened | Form::Decimal(DecimalMode::Double), _) | (_, Codec::Double) => {
+            of("double")
         }
+        (Form::Bits(count), _) => of("bytes")
+            .named("io.debezium.data.Bits")
+            .parameters(&[("length", &count.to_string())]),
         (Form::Decimal(DecimalMode::Precise), Codec::Decimal { precision, scale }) => of("bytes")
             .named("org.apache.kafka.connect.data.Decimal")
-            .parameters(&[("scale", &scale.to_string()), ("connect.decimal.precision", &precision.to_string())]),
-        (Form::Point, _) => geometry("x:double y:double wkb:bytes? srid:int32?", "Point", "Geometry (POINT)"),
+            .parameters(&[
+                ("scale", &scale.to_string()),
+                ("connect.decimal.precision", &precision.to_string()),
+            ]),
+        (Form::Point, _) => geometry(
+            "x:double y:double wkb:bytes? srid:int32?",
+            "Point",
+            "Geometry (POINT)",
+        ),
         (Form::Geometry, _) => geometry("wkb:bytes srid:int32?", "Geometry", "Geometry"),
         (_, Codec::Int | Codec::UInt) => of(match (ty.kind, ty.unsigned) {
             (TypeKind::TinyInt, _) | (TypeKind::SmallInt, false) => "int16",

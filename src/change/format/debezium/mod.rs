@@ -108,7 +108,14 @@ impl Debezium {
             Body::Begin | Body::Commit(_) => {}
             Body::Rows(rows) => self.rows(change, rows, picked, now, records)?,
             Body::Statement(statement) => {
-                schema_change::write(change, statement, &self.options, &mut self.source, now, records);
+                schema_change::write(
+                    change,
+                    statement,
+                    &self.options,
+                    &mut self.source,
+                    now,
+                    records,
+                );
             }
         }
         Ok(())
@@ -127,10 +134,15 @@ impl Debezium {
             put_clock(&mut self.clock.1, now.nanos);
         }
         let layout = rows.layout;
-        let table = &*self.tables.get(layout, || Prebuilt::new(layout, &self.options));
+        let table = &*self
+            .tables
+            .get(layout, || Prebuilt::new(layout, &self.options));
         let micros = source::commit_micros(change);
         // Debezium learns the thread from BEGIN only.
-        let thread = change.transaction.thread.filter(|_| change.transaction.xa.is_none());
+        let thread = change
+            .transaction
+            .thread
+            .filter(|_| change.transaction.xa.is_none());
         self.source.prepare(change, &table.source, micros, thread);
         let mut record = |envelope: Envelope<'_>| {
             table.put_key(records.key(&table.topic), envelope)?;
@@ -174,13 +186,18 @@ impl Prebuilt {
         let name = &layout.table.name;
         let full_name = format!("{}.{}.{}", options.name, name.database, name.table);
         let members = |fields: &[Field]| {
-            fields.iter().map(|field| Member::new(layout, field, options)).collect()
+            fields
+                .iter()
+                .map(|field| Member::new(layout, field, options))
+                .collect()
         };
         Self {
             topic: topic(&full_name),
             members: members(&layout.fields),
             key: members(&layout.key),
-            wrappers: options.schemas.then(|| connect::table_wrappers(layout, &full_name, options)),
+            wrappers: options
+                .schemas
+                .then(|| connect::table_wrappers(layout, &full_name, options)),
             source: source::Names::new(&name.database, Some(&name.table)),
         }
     }
@@ -194,7 +211,9 @@ impl Prebuilt {
         if let Some([wrapper, _]) = &self.wrappers {
             wrapper.put(out);
         }
-        put_object(out, &self.key, |field| field.latest(envelope.before, envelope.after))?;
+        put_object(out, &self.key, |field| {
+            field.latest(envelope.before, envelope.after)
+        })?;
         if self.wrappers.is_some() {
             out.push(b'}');
         }
@@ -202,8 +221,19 @@ impl Prebuilt {
     }
 
     #[inline]
-    fn put_value(&self, out: &mut Vec<u8>, envelope: Envelope<'_>, source: &SourceBlock, clock: &[u8]) -> Result<(), Malformed> {
-        let Envelope { before, after, operation, row } = envelope;
+    fn put_value(
+        &self,
+        out: &mut Vec<u8>,
+        envelope: Envelope<'_>,
+        source: &SourceBlock,
+        clock: &[u8],
+    ) -> Result<(), Malformed> {
+        let Envelope {
+            before,
+            after,
+            operation,
+            row,
+        } = envelope;
         if let Some([_, wrapper]) = &self.wrappers {
             wrapper.put(out);
         }
@@ -233,7 +263,11 @@ impl Prebuilt {
 }
 
 #[inline]
-fn put_object<'a>(out: &mut Vec<u8>, members: &[Member], cell: impl Fn(&Field) -> Cell<'a>) -> Result<(), Malformed> {
+fn put_object<'a>(
+    out: &mut Vec<u8>,
+    members: &[Member],
+    cell: impl Fn(&Field) -> Cell<'a>,
+) -> Result<(), Malformed> {
     out.push(b'{');
     for member in members {
         member.put(out, cell(&member.field))?;
@@ -255,7 +289,10 @@ fn put_clock(out: &mut Vec<u8>, nanos: u64) {
 
 /// Kafka allows few characters in a topic's name.
 fn topic(name: &str) -> String {
-    let allowed = |character: &char| character.is_ascii_alphanumeric() || "._-".contains(*character);
+    let allowed =
+        |character: &char| character.is_ascii_alphanumeric() || "._-".contains(*character);
     let units = name.encode_utf16().map(|unit| char::from_u32(unit.into()));
-    units.map(|character| character.filter(allowed).unwrap_or('_')).collect()
+    units
+        .map(|character| character.filter(allowed).unwrap_or('_'))
+        .collect()
 }

@@ -30,7 +30,12 @@ pub fn write(
             out.extend(wrappers.iter().map(|_| b'}'));
         };
         let micros = source::commit_micros(change) / 1000 * 1000;
-        source.prepare(change, &Names::new(database, tables), micros, change.transaction.thread);
+        source.prepare(
+            change,
+            &Names::new(database, tables),
+            micros,
+            change.transaction.thread,
+        );
         wrapped(records.key(&topic(&options.name)), 0, &|out| {
             out.extend_from_slice(br#"{"databaseName":"#);
             DEBEZIUM.put_quoted(out, database);
@@ -60,7 +65,10 @@ pub fn write(
         _ => {
             for touched in &statement.tables {
                 let database = &touched.name.database;
-                let siblings = statement.tables.iter().filter(|it| it.name.database == *database);
+                let siblings = statement
+                    .tables
+                    .iter()
+                    .filter(|it| it.name.database == *database);
                 let names: Vec<_> = siblings.map(|it| &*it.name.table).collect();
                 record(database, Some(&names.join(",")), Some(touched));
             }
@@ -123,8 +131,17 @@ impl<'a> TableJson<'a> {
     fn new(table: &'a Table) -> Self {
         Self {
             default_charset_name: table.charset.map(charset_name),
-            primary_key_column_names: table.primary_key.iter().map(|&it| &*table.columns[it].name).collect(),
-            columns: table.columns.iter().zip(1..).map(|(column, at)| ColumnJson::new(column, at)).collect(),
+            primary_key_column_names: table
+                .primary_key
+                .iter()
+                .map(|&it| &*table.columns[it].name)
+                .collect(),
+            columns: table
+                .columns
+                .iter()
+                .zip(1..)
+                .map(|(column, at)| ColumnJson::new(column, at))
+                .collect(),
             comment: (),
         }
     }

@@ -55,7 +55,10 @@ impl SourceBlock {
     pub fn new(name: &str) -> Self {
         let version = env!("CARGO_PKG_VERSION");
         let mut head = Vec::new();
-        _ = write!(head, r#""source":{{"version":"{version}","connector":"mysql","name":"#);
+        _ = write!(
+            head,
+            r#""source":{{"version":"{version}","connector":"mysql","name":"#
+        );
         DEBEZIUM.put_quoted(&mut head, name);
         head.extend_from_slice(br#","ts_ms":"#);
         Self {
@@ -66,7 +69,13 @@ impl SourceBlock {
         }
     }
 
-    pub fn prepare(&mut self, change: &Change<'_>, names: &Names, micros: u64, thread: Option<u32>) {
+    pub fn prepare(
+        &mut self,
+        change: &Change<'_>,
+        names: &Names,
+        micros: u64,
+        thread: Option<u32>,
+    ) {
         let out = &mut self.head;
         out.truncate(self.fixed_len);
         put_u64(out, micros / 1000);
@@ -81,7 +90,9 @@ impl SourceBlock {
             None => out.extend_from_slice(b"null"),
             Some(Gtid::MySql(origin, number)) => {
                 self.origin.take_if(|(known, _)| *known != origin);
-                let (_, text) = self.origin.get_or_insert_with(|| (origin, format!("\"{origin}:")));
+                let (_, text) = self
+                    .origin
+                    .get_or_insert_with(|| (origin, format!("\"{origin}:")));
                 out.extend_from_slice(text.as_bytes());
                 put_u64(out, number);
                 out.push(b'"');

@@ -51,7 +51,9 @@ impl Form {
 }
 
 pub fn is_boolean(ty: &DataType) -> bool {
-    ["bool", "boolean"].iter().any(|name| ty.spelling.eq_ignore_ascii_case(name))
+    ["bool", "boolean"]
+        .iter()
+        .any(|name| ty.spelling.eq_ignore_ascii_case(name))
 }
 
 /// A column as a member of a JSON object.
@@ -99,19 +101,33 @@ impl Member {
             Value::Int(number) => text::put_i64(out, number),
             Value::UInt(number) => text::put_u64(out, number),
             Value::Year(year) => text::put_u64(out, year.into()),
-            Value::Float(number) if number.is_finite() && self.form == Form::Plain => float::put_f32(out, number),
+            Value::Float(number) if number.is_finite() && self.form == Form::Plain => {
+                float::put_f32(out, number)
+            }
             Value::Float(number) => put_double(out, number.into()),
             Value::Double(number) => put_double(out, number),
             Value::Decimal(decimal) => self.put_decimal(out, &decimal),
             Value::Bit(bits) => {
-                let len = if let Form::Bits(count) = self.form { count.div_ceil(8) } else { 8 };
-                quoted(out, |out| text::put_base64(out, &bits.to_le_bytes()[..len as usize]));
+                let len = if let Form::Bits(count) = self.form {
+                    count.div_ceil(8)
+                } else {
+                    8
+                };
+                quoted(out, |out| {
+                    text::put_base64(out, &bits.to_le_bytes()[..len as usize])
+                });
             }
             Value::Date(date) => put_or_null(out, date.epoch_day()),
             Value::Time(time) => text::put_i64(out, time.total_micros()),
             Value::Datetime(date, time) => {
                 let micros = |day| day * DAY_SECONDS * 1_000_000 + time.total_micros();
-                let in_unit = |micros| if time.fraction.digits > 3 { micros } else { micros / 1000 };
+                let in_unit = |micros| {
+                    if time.fraction.digits > 3 {
+                        micros
+                    } else {
+                        micros / 1000
+                    }
+                };
                 put_or_null(out, date.epoch_day().map(micros).map(in_unit));
             }
             Value::Timestamp(instant) if instant.is_zero() => out.extend_from_slice(b"null"),
@@ -120,18 +136,26 @@ impl Member {
                 out.push(b'Z');
             }),
             Value::Enum(_) | Value::Set(_) => {
-                quoted(out, |out| text::put_labels(out, value, &self.labels, &DEBEZIUM))?;
+                quoted(out, |out| {
+                    text::put_labels(out, value, &self.labels, &DEBEZIUM)
+                })?;
             }
-            Value::Text(bytes, set) => quoted(out, |out| charset::put_text(out, bytes, set, &DEBEZIUM)),
+            Value::Text(bytes, set) => {
+                quoted(out, |out| charset::put_text(out, bytes, set, &DEBEZIUM))
+            }
             Value::Bytes(bytes, _) if self.form != Form::Plain => self.put_geometry(out, bytes)?,
             Value::Bytes(bytes, 0) => quoted(out, |out| text::put_base64(out, bytes)),
             Value::Bytes(bytes, zeros) => {
                 let mut padded = [0; 256];
                 padded[..bytes.len()].copy_from_slice(bytes);
-                quoted(out, |out| text::put_base64(out, &padded[..bytes.len() + usize::from(zeros)]));
+                quoted(out, |out| {
+                    text::put_base64(out, &padded[..bytes.len() + usize::from(zeros)])
+                });
             }
             Value::Json(document) => {
-                quoted(out, |out| json::put_document::<true>(out, document, Style::Debezium))?;
+                quoted(out, |out| {
+                    json::put_document::<true>(out, document, Style::Debezium)
+                })?;
             }
             Value::Uuid(uuid) => quoted(out, |out| text::put_uuid(out, &uuid)),
             Value::Inet4(address) => _ = write!(out, "\"{address}\""),
@@ -142,17 +166,23 @@ impl Member {
 
     fn put_decimal(&self, out: &mut Vec<u8>, decimal: &Decimal) {
         match self.form {
-            Form::Decimal(DecimalMode::String) => quoted(out, |out| text::put_decimal(out, decimal)),
+            Form::Decimal(DecimalMode::String) => {
+                quoted(out, |out| text::put_decimal(out, decimal))
+            }
             Form::Decimal(DecimalMode::Double) => {
                 let start = out.len();
                 text::put_decimal(out, decimal);
-                let number = str::from_utf8(&out[start..]).ok().and_then(|it| it.parse().ok());
+                let number = str::from_utf8(&out[start..])
+                    .ok()
+                    .and_then(|it| it.parse().ok());
                 if let Some(number) = number {
                     out.truncate(start);
                     float::put_f64(out, number);
                 }
             }
-            _ => quoted(out, |out| text::put_base64(out, decimal.unscaled(&mut [0; 40]))),
+            _ => quoted(out, |out| {
+                text::put_base64(out, decimal.unscaled(&mut [0; 40]))
+            }),
         }
     }
 
@@ -169,14 +199,24 @@ impl Member {
             for name in [br#""x":"#, br#""y":"#] {
                 let bits = point.u64()?;
                 out.extend_from_slice(name);
-                put_double(out, f64::from_bits(if is_big_endian { bits.swap_bytes() } else { bits }));
+                put_double(
+                    out,
+                    f64::from_bits(if is_big_endian {
+                        bits.swap_bytes()
+                    } else {
+                        bits
+                    }),
+                );
                 out.push(b',');
             }
         }
         out.extend_from_slice(br#""wkb":"#);
         quoted(out, |out| text::put_base64(out, wkb));
         out.extend_from_slice(br#","srid":"#);
-        put_or_null(out, Some(u32::from_le_bytes(*srid).into()).filter(|srid| *srid != 0));
+        put_or_null(
+            out,
+            Some(u32::from_le_bytes(*srid).into()).filter(|srid| *srid != 0),
+        );
         out.push(b'}');
         Ok(())
     }

@@ -1,0 +1,176 @@
+//! Drives a change stream from binlog files.
+
+use std::error::Error;
+use std::fmt::Display;
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::printer::Printer;
+use crate::binlog::batch::Batch;
+use crate::binlog::event::{self, EVENT_LEN_MAX, HEADER_LEN};
+use crate::binlog::format::Format;
+use crate::binlog::progress::{LogOffset, Progress};
+use crate::binlog::scan::Scanner;
+use crate::binlog::{FIRST_EVENT, MAGIC};
+use crate::change::{Setup, Step, Stream, Token};
+
+const READ_LEN: usize = 256 << 10;
+const ENCRYPTED_MAGIC: &[u8] = b"\xfdbin";
+
+pub fn print(paths: &[PathBuf], setup: Setup, printer: &mut Printer) -> Result<(), Box<dyn Error>> {
+    let mut input = Input::open(paths, 0)?;
+    let start = LogOffset {
+        file: 0,
+        offset: input.scanner.offset(),
+    };
+    let mut stream = Stream::new(setup, Token::before(start), Progress::default());
+    loop {
+        match stream.advance()? {
+            Step::Change => {
+                printer.print(&stream.change())?;
+                continue;
+            }
+            Step::Read => {}
+            Step::ReadFrom(at) => {
+                if at.file != input.number {
+                    input = Input::open(paths, at.file)?;
+                }
+                input.seek(at.offset)?;
+            }
+            Step::Wait => return Err("no source can give the definition that is needed".into()),
+        }
+        let batch = loop {
+            match input.read()? {
+                Some(batch) => break batch,
+                None if input.number + 1 == paths.len() as u64 => return Ok(()),
+                None => input = Input::open(paths, input.number + 1)?,
+            }
+        };
+        let entries = 0..batch.entries().len();
+        stream.supply(
+            input.number,
+            Arc::clone(&input.name),
+            Arc::new(batch),
+            entries,
+        );
+    }
+}
+
+struct Input<'a> {
+    path: &'a Path,
+    name: Arc<str>,
+    number: u64,
+    file: File,
+    format: Arc<Format>,
+    scanner: Scanner,
+    /// Read, and not yet scanned.
+    rest: Vec<u8>,
+    is_in_transaction: bool,
+}
+
+impl<'a> Input<'a> {
+    /// Reads up to the end of the format description.
+    fn open(paths: &'a [PathBuf], number: u64) -> Result<Self, String> {
+        let path = &paths[number as usize];
+        let mut file = File::open(path).map_err(|error| unreadable(path, error))?;
+        let mut head = Vec::new();
+        fill(&mut file, path, &mut head, MAGIC.len() + HEADER_LEN)?;
+        if head.starts_with(ENCRYPTED_MAGIC) {
+            return Err(damaged(
+                path,
+                0,
+                "the file is encrypted; read it from its server instead",
+            ));
+        }
+        if !head.starts_with(&MAGIC) {
+            return Err(damaged(path, 0, "this is not a binlog file"));
+        }
+        head.drain(..MAGIC.len());
+        let len = event::stated_len(&head).unwrap_or(0).min(READ_LEN);
+        fill(&mut file, path, &mut head, len)?;
+        let format = Format::parse(&head).map_err(|cause| damaged(path, FIRST_EVENT, cause))?;
+        let format = Arc::new(format);
+        Ok(Self {
+            path,
+            name: path
+                .file_name()
+                .unwrap_or_default()
+                .to_string_lossy()
+                .into(),
+            number,
+            file,
+            scanner: scanner(&format, FIRST_EVENT + head.len() as u64),
+            format,
+            rest: Vec::new(),
+            is_in_transaction: false,
+        })
+    }
+
+    fn seek(&mut self, offset: u64) -> Result<(), String> {
+        let moved = self.file.seek(SeekFrom::Start(offset));
+        let again = |error| format!("a large or XA transaction must be read twice: {error}");
+        moved.map_err(|error| unreadable(self.path, again(error)))?;
+        self.scanner = scanner(&self.format, offset);
+        self.rest.clear();
+        self.is_in_transaction = false;
+        Ok(())
+    }
+
+    /// At least one event, or `None` at a proper end of the file.
+    fn read(&mut self) -> Result<Option<Batch>, String> {
+        let mut bytes = Vec::with_capacity(READ_LEN.max(self.rest.len()));
+        bytes.append(&mut self.rest);
+        fill(&mut self.file, self.path, &mut bytes, READ_LEN)?;
+        let first_len = event::stated_len(&bytes).filter(|&len| len <= EVENT_LEN_MAX);
+        fill(
+            &mut self.file,
+            self.path,
+            &mut bytes,
+            first_len.unwrap_or(0),
+        )?;
+        let (bytes, offset) = (Bytes::from(bytes), self.scanner.offset());
+        let batch =
+            (self.scanner.scan(&bytes)).map_err(|bad| damaged(self.path, bad.offset, bad.cause))?;
+        self.rest.extend_from_slice(&bytes[batch.bytes().len()..]);
+        if !batch.entries().is_empty() {
+            self.is_in_transaction = batch.open_transaction().is_some();
+            return Ok(Some(batch));
+        }
+        let inside = match (bytes.is_empty(), self.is_in_transaction) {
+            (true, false) => return Ok(None),
+            (true, true) => "a transaction",
+            (false, _) => "an event",
+        };
+        let cause =
+            format!("the file ends inside {inside}; it is truncated, or still being written");
+        Err(damaged(self.path, offset, cause))
+    }
+}
+
+/// With checksums the stated offsets add nothing, and a copy of a filtered stream has others.
+fn scanner(format: &Arc<Format>, offset: u64) -> Scanner {
+    let scanner = Scanner::new(Arc::clone(format), offset);
+    match format.has_checksums {
+        true => scanner.ignoring_places(),
+        false => scanner,
+    }
+}
+
+/// Reads until `bytes` has `len` of them or the file ends.
+fn fill(file: &mut File, path: &Path, bytes: &mut Vec<u8>, len: usize) -> Result<(), String> {
+    let missing = len.saturating_sub(bytes.len()) as u64;
+    let read = file.take(missing).read_to_end(bytes);
+    read.map(drop).map_err(|error| unreadable(path, error))
+}
+
+fn unreadable(path: &Path, cause: impl Display) -> String {
+    format!("cannot read {}: {cause}", path.display())
+}
+
+fn damaged(path: &Path, offset: u64, cause: impl Display) -> String {
+    format!("{}, offset {offset}: {cause}", path.display())
+}
