@@ -100,8 +100,6 @@ pub struct Change<'a> {
     pub transaction: &'a Transaction,
     /// The executed set, with this transaction.
     pub gtids: &'a GtidSet,
-    /// Resumes after this change.
-    pub token: Token,
 }
 
 #[derive(Clone, Copy)]

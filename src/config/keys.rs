@@ -54,9 +54,18 @@ pub const SUBSCRIPTION: Keys = Keys {
         "include",
         "exclude",
         "tables",
+        "include_columns",
+        "exclude_columns",
+        "where",
+        "skip",
+        "skip_ddl",
+        "include_gtid_sources",
+        "exclude_gtid_sources",
+        "on_unknown_table",
+        "time_zone",
         "start",
     ],
-    unsupported: &["include_columns", "exclude_columns", "where", "sink"],
+    unsupported: &["sink"],
 };
 
 /// A table whose keys are all known.

@@ -1,5 +1,6 @@
 //! Reads the configuration file into [`Settings`].
 
+mod changes;
 mod document;
 mod keys;
 mod sections;
@@ -44,6 +45,31 @@ pub fn load(path: &Path) -> Result<Settings, ConfigError> {
         tracing::warn!("{warning}");
     }
     settings
+}
+
+/// Reads the file for one subscription and its source. The name is optional if there is only one.
+pub fn load_subscription(
+    path: &Path,
+    name: Option<&str>,
+) -> Result<(SourceSettings, SubscriptionSettings), ConfigError> {
+    let mut settings = load(path)?;
+    let names: Vec<_> = settings
+        .subscriptions
+        .iter()
+        .map(|it| it.name.as_str())
+        .collect();
+    let index = sections::choose("subscription", name, &names, "with --subscription").map_err(
+        |message| ConfigError {
+            file: Some(path.to_owned()),
+            line: None,
+            message,
+        },
+    )?;
+    let subscription = settings.subscriptions.swap_remove(index);
+    Ok((
+        settings.sources.swap_remove(subscription.source),
+        subscription,
+    ))
 }
 
 /// Reads just one subscription's table rules, so no password's variable need be set.

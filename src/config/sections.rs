@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use super::document::{Document, Entry};
 use super::keys::{self, Section};
-use super::{ConfigError, values};
+use super::{ConfigError, changes, values};
+use crate::change::rules::parse_time_zone;
 use crate::client::url::Secret;
 use crate::filter::{RuleKind, TableRules};
 use crate::relay::settings::{Listen, Settings, SourceSettings, SubscriptionSettings, TlsFiles};
@@ -84,7 +85,12 @@ fn named<'d>(top: &Section<'d>, kind: &str) -> Result<Vec<Entry<'d>>, ConfigErro
 }
 
 /// The index of `wanted` among `names`. It may be left out where there is no choice.
-fn choose(kind: &str, wanted: Option<&str>, names: &[&str], how: &str) -> Result<usize, String> {
+pub fn choose(
+    kind: &str,
+    wanted: Option<&str>,
+    names: &[&str],
+    how: &str,
+) -> Result<usize, String> {
     match (wanted, names) {
         (_, []) => Err(format!("there is no {kind}; add a [{kind}.NAME] section")),
         (None, [_]) => Ok(0),
@@ -227,6 +233,8 @@ fn subscription(
         password: section.read("password", non_empty_text)?.map(Secret::new),
         canal_user: section.read("canal_user", non_empty_text)?,
         rules: rules(&section)?,
+        changes: changes::rules(&section)?.into(),
+        time_zone: section.parse("time_zone", parse_time_zone)?,
         start: section.parse("start", str::parse)?.unwrap_or_default(),
     })
 }

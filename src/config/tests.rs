@@ -172,13 +172,30 @@ fn errors_give_the_line_and_the_remedy_but_no_password() {
         (
             "[subscription.s]\nwhere = 'x'",
             4,
-            "does not support `where`",
+            "at character 1 of the expression",
         ),
         (
-            "[subscription.s]\nexclude_columns = {}",
+            "[subscription.s]\nexclude_columns = { shop.users = ['ssn'] }",
             4,
-            "does not support",
+            "name in quotes",
         ),
+        (
+            "[subscription.s]\ninclude_columns = 'shop.users'",
+            4,
+            "db.table:a/b",
+        ),
+        (
+            "[subscription.s]\nskip = ['deletes']",
+            4,
+            "did you mean `delete`",
+        ),
+        ("[subscription.s]\nskip_ddl = '('", 4, "unclosed group"),
+        (
+            "[subscription.s]\ninclude_gtid_sources = ['7']",
+            4,
+            "@@server_uuid",
+        ),
+        ("[subscription.s]\ntime_zone = 'Mars'", 4, "Asia/Shanghai"),
         (
             "[subscription.s.sink]\ntype = 'kafka'",
             3,

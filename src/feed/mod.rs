@@ -1,5 +1,6 @@
 //! Fan-out: batches travel from ingest to each core, and feeds read them from memory or the log.
 
+mod changes;
 mod history;
 mod subscription;
 mod window;
@@ -8,6 +9,7 @@ use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 
+pub use changes::{Advance, ChangeFeed};
 pub use history::Resume;
 pub use subscription::{ReplicaVisit, Subscription};
 pub use window::{Publisher, Update, Window};

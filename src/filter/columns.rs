@@ -88,6 +88,15 @@ struct Rule<'a> {
 }
 
 impl ColumnRules {
+    /// A warning about the first table that has both kinds of list.
+    pub fn overlap(&self) -> Option<String> {
+        let mut tables = self.exclude.0.iter().map(|(table, _)| table);
+        let table = tables.find(|table| self.include.get(table).is_some())?;
+        Some(format!(
+            "{table} has a list of columns to include, so its list to exclude is ignored"
+        ))
+    }
+
     /// The rules of a table under each name that it has had, and of the tables that it shadows.
     pub fn of<'n>(&self, names: impl IntoIterator<Item = &'n TableName>) -> TableColumnRules<'_> {
         let mut rules = Vec::new();

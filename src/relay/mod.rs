@@ -181,6 +181,7 @@ fn catalog(
             index,
             source: subscription.source,
             password: subscription.password.clone(),
+            changes: Arc::clone(&subscription.changes),
             stored: Arc::new(stored),
         };
         subscriptions.insert(name.clone(), Arc::new(served));

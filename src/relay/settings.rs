@@ -2,7 +2,11 @@
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
+use std::sync::Arc;
 
+use jiff::tz::TimeZone;
+
+use crate::change::rules::ChangeRules;
 use crate::client::url::Secret;
 use crate::filter::TableRules;
 pub use crate::source::SourceSettings;
@@ -55,5 +59,8 @@ pub struct SubscriptionSettings {
     pub password: Option<Secret>,
     pub canal_user: Option<String>,
     pub rules: TableRules,
+    pub changes: Arc<ChangeRules>,
+    /// For TIMESTAMP values in changes. `None`: UTC.
+    pub time_zone: Option<TimeZone>,
     pub start: Start,
 }

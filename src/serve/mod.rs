@@ -7,6 +7,7 @@ use std::collections::HashMap;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use crate::change::rules::ChangeRules;
 use crate::client::url::{Secret, ServerUrl};
 use crate::feed::{Subscription, Window};
 use crate::filter::Matcher;
@@ -36,6 +37,7 @@ pub struct ServedSubscription {
     /// An index into [`Catalog::sources`].
     pub source: usize,
     pub password: Option<Secret>,
+    pub changes: Arc<ChangeRules>,
     pub stored: Arc<Subscription>,
 }
 

@@ -153,7 +153,24 @@ impl Log {
     /// stays, and so does the prepare of an XA transaction that is not resolved.
     pub fn retain(&self, limits: Retention) -> Result<Vec<Arc<LogFile>>, StoreError> {
         let _changing = lock(&self.changing);
-        let expired = self.expired(limits);
+        self.remove(self.expired(limits))
+    }
+
+    /// Removes the files that a log's only reader has no more use for once it is in file `number`.
+    pub fn release_before(&self, number: u64) -> Result<(), StoreError> {
+        let _changing = lock(&self.changing);
+        let Some(file) = self.file(number) else {
+            return Ok(());
+        };
+        let prepares = file.before.prepared.values().map(|xa| xa.at.file);
+        let first_needed = prepares.min().unwrap_or(number);
+        let mut files = self.files();
+        files.retain(|file| file.number < first_needed);
+        self.remove(files).map(drop)
+    }
+
+    /// `expired` are the oldest files.
+    fn remove(&self, expired: Vec<Arc<LogFile>>) -> Result<Vec<Arc<LogFile>>, StoreError> {
         if expired.is_empty() {
             return Ok(expired);
         }

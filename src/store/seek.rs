@@ -73,6 +73,25 @@ impl Log {
         self.scan_until(file, from, is_new).map(Some)
     }
 
+    /// The position before the first transaction that was committed at `time` or later, in seconds
+    /// since 1970, or the log's end. `None` for a log without files.
+    pub fn seek_time(&self, time: i64) -> Result<Option<Position>, StoreError> {
+        let is_early = |progress: &Progress| i64::from(progress.timestamp) < time;
+        let files = self.files();
+        let Some(file) = files
+            .iter()
+            .rfind(|file| is_early(&file.before))
+            .or(files.first())
+        else {
+            return Ok(None);
+        };
+        let from = self.last_checkpoint(file, |checkpoint| is_early(&checkpoint.progress))?;
+        let is_late = |batch: &Batch, entry: &Entry| {
+            Ok(entry.marks.ends_transaction() && i64::from(batch.event(entry).timestamp()) >= time)
+        };
+        self.scan_until(file, from, is_late).map(Some)
+    }
+
     fn last_checkpoint(
         &self,
         file: &LogFile,

@@ -15,7 +15,6 @@ pub const DEPTH_MAX: usize = 128;
 pub(super) mod tag {
     pub const SMALL_OBJECT: u8 = 0;
     pub const LARGE_OBJECT: u8 = 1;
-    pub const SMALL_ARRAY: u8 = 2;
     pub const LARGE_ARRAY: u8 = 3;
     pub const LITERAL: u8 = 4;
     pub const I16: u8 = 5;

@@ -164,7 +164,6 @@ impl Selector {
             place: self.current.place,
             transaction: &self.transaction,
             gtids,
-            token: self.current.token,
         }
     }
 

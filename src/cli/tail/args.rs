@@ -7,29 +7,48 @@ use std::sync::Arc;
 use jiff::tz::TimeZone;
 
 use crate::binlog::gtid::Uuid;
-use crate::change::Setup;
 use crate::change::format::debezium::DecimalMode;
 use crate::change::format::{Format, FormatOptions};
 use crate::change::rules::{self, ChangeRules, DdlPattern, OnUnknownTable, Skip};
+use crate::config;
 use crate::filter::columns::{ColumnLists, ColumnRules};
 use crate::filter::expression::Expression;
-use crate::filter::{Matcher, RuleKind, TableFilter, TableRules};
-use crate::schema::Schemas;
+use crate::filter::{RuleKind, TableRules};
+use crate::relay::settings::SubscriptionSettings;
+use crate::source::SourceSettings;
+use crate::source::start::Start;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Binlog files, oldest first
-    #[arg(value_name = "FILE", required = true)]
-    pub(super) inputs: Vec<PathBuf>,
+    /// Binlog files, oldest first, or mysql://user:password@host:3306
+    #[arg(value_name = "FILE_OR_URL", required_unless_present = "config")]
+    inputs: Vec<PathBuf>,
     /// [default: text on a terminal, otherwise canal-json]
     #[arg(long)]
     pub(super) format: Option<Format>,
-    /// What to do with rows whose columns cannot be named
-    #[arg(long, value_name = "ACTION", default_value = "stop")]
-    on_unknown_table: OnUnknownTable,
-    /// The zone of TIMESTAMP values, such as Asia/Shanghai or +08:00
-    #[arg(long, value_name = "ZONE", default_value = "UTC", allow_hyphen_values = true, value_parser = rules::parse_time_zone)]
-    time_zone: TimeZone,
+    /// Where to begin on a server: latest, earliest, binlog.000042:4, a GTID set or a time [default: latest]
+    #[arg(long, value_name = "WHERE")]
+    start: Option<Start>,
+    /// Stop where the server's binlog ends now
+    #[arg(long)]
+    no_follow: bool,
+    /// Take the filters from a subscription in this file, and by default read its source
+    #[arg(short, long, value_name = "FILE", conflicts_with = "FilterArgs")]
+    config: Option<PathBuf>,
+    /// The subscription, if the file has several
+    #[arg(
+        long,
+        value_name = "NAME",
+        requires = "config",
+        conflicts_with = "FilterArgs"
+    )]
+    subscription: Option<String>,
+    /// What to do with rows whose columns cannot be named [default: stop]
+    #[arg(long, value_name = "ACTION")]
+    on_unknown_table: Option<OnUnknownTable>,
+    /// The zone of TIMESTAMP values, such as Asia/Shanghai or +08:00 [default: UTC]
+    #[arg(long, value_name = "ZONE", allow_hyphen_values = true, value_parser = rules::parse_time_zone)]
+    time_zone: Option<TimeZone>,
     /// Fill the gtid fields of Canal's formats, as its GTID mode does
     #[arg(long)]
     canal_gtids: bool,
@@ -42,9 +61,9 @@ pub struct Args {
 #[derive(clap::Args)]
 #[command(next_help_heading = "debezium-json")]
 struct DebeziumArgs {
-    /// The topic prefix
-    #[arg(long, default_value = "main")]
-    name: String,
+    /// The topic prefix [default: the source's name, or main]
+    #[arg(long)]
+    name: Option<String>,
     /// Give each key and value with its Kafka Connect schema
     #[arg(long)]
     schemas: bool,
@@ -88,53 +107,103 @@ struct FilterArgs {
     exclude_gtid_sources: Vec<Uuid>,
 }
 
-impl Args {
-    /// With a schema history of its own, which is empty.
-    pub(super) fn setup(&self, format: Format) -> Result<Setup, Box<dyn Error>> {
-        let filters = &self.filters;
-        let tables = TableRules {
-            include: filters.include.clone(),
-            exclude: filters.exclude.clone(),
-            tables: filters.tables.clone(),
-        };
-        let filter = Arc::new(TableFilter::compile(&[tables])?);
-        for (kind, lists) in [
-            (RuleKind::Include, &filters.include),
-            (RuleKind::Exclude, &filters.exclude),
-            (RuleKind::Tables, &filters.tables),
-        ] {
-            for hint in lists.iter().flat_map(|list| kind.hints(list)) {
-                tracing::warn!("{hint}");
-            }
-        }
-        let rules = ChangeRules {
-            columns: ColumnRules {
-                include: filters.include_columns.iter().cloned().collect(),
-                exclude: filters.exclude_columns.iter().cloned().collect(),
-            },
-            condition: filters.condition.clone(),
-            skip: filters.skip.clone(),
-            skip_ddl: filters.skip_ddl.clone(),
-            include_gtid_sources: filters.include_gtid_sources.clone(),
-            exclude_gtid_sources: filters.exclude_gtid_sources.clone(),
-            on_unknown_table: self.on_unknown_table,
-        };
-        Ok(Setup {
-            tables: [(Matcher::new(filter), 0)].into_iter().collect(),
-            rules: Arc::new(rules),
-            needs: format.needs(),
-            schemas: Schemas::default(),
-            advances_schemas: true,
-        })
-    }
+pub enum Input {
+    Files(Vec<PathBuf>),
+    Server {
+        source: Box<SourceSettings>,
+        follows: bool,
+    },
+}
 
-    pub(super) fn format_options(&self) -> FormatOptions {
-        FormatOptions {
-            time_zone: self.time_zone.clone(),
+impl Args {
+    /// What to read, what to leave out of it, and how to write the rest.
+    pub(super) fn resolve(
+        self,
+    ) -> Result<(Input, SubscriptionSettings, FormatOptions), Box<dyn Error>> {
+        let (mut source, mut subscription) = (None, self.filters.into_subscription());
+        if let Some(path) = &self.config {
+            let configured;
+            (configured, subscription) =
+                config::load_subscription(path, self.subscription.as_deref())?;
+            source = Some(configured);
+        }
+        let name = self
+            .debezium
+            .name
+            .or(source.as_ref().map(|source| source.name.clone()));
+        let is_url = |input: &&PathBuf| input.to_str().is_some_and(|text| text.contains("://"));
+        match self.inputs.iter().find(is_url) {
+            Some(_) if self.inputs.len() > 1 => return Err("give either one URL or files".into()),
+            Some(url) => {
+                source = config::for_url(&url.to_string_lossy(), PathBuf::new(), None)?
+                    .sources
+                    .pop()
+            }
+            None if self.inputs.is_empty() => {}
+            None => source = None,
+        }
+        let input = match (source, self.start) {
+            (Some(source), start) => Input::Server {
+                source: Box::new(SourceSettings {
+                    start: start.unwrap_or_default(),
+                    ..source
+                }),
+                follows: !self.no_follow,
+            },
+            (None, None) => Input::Files(self.inputs),
+            (None, Some(_)) => {
+                return Err("--start needs a server; files are read from their beginning".into());
+            }
+        };
+        if let Some(action) = self.on_unknown_table {
+            Arc::make_mut(&mut subscription.changes).on_unknown_table = action;
+        }
+        let options = FormatOptions {
+            time_zone: self
+                .time_zone
+                .or(subscription.time_zone.take())
+                .unwrap_or(TimeZone::UTC),
             canal_gtids: self.canal_gtids,
-            name: self.debezium.name.clone(),
+            name: name.unwrap_or_else(|| "main".into()),
             schemas: self.debezium.schemas,
             decimals: self.debezium.decimal_handling_mode,
+        };
+        Ok((input, subscription, options))
+    }
+}
+
+impl FilterArgs {
+    fn into_subscription(self) -> SubscriptionSettings {
+        let columns = ColumnRules {
+            include: self.include_columns.into_iter().collect(),
+            exclude: self.exclude_columns.into_iter().collect(),
+        };
+        let lists = [
+            (RuleKind::Include, &self.include),
+            (RuleKind::Exclude, &self.exclude),
+            (RuleKind::Tables, &self.tables),
+        ];
+        let hints =
+            (lists.iter()).flat_map(|(kind, lists)| lists.iter().flat_map(|list| kind.hints(list)));
+        for hint in hints.chain(columns.overlap()) {
+            tracing::warn!("{hint}");
+        }
+        SubscriptionSettings {
+            rules: TableRules {
+                include: self.include,
+                exclude: self.exclude,
+                tables: self.tables,
+            },
+            changes: Arc::new(ChangeRules {
+                columns,
+                condition: self.condition,
+                skip: self.skip,
+                skip_ddl: self.skip_ddl,
+                include_gtid_sources: self.include_gtid_sources,
+                exclude_gtid_sources: self.exclude_gtid_sources,
+                on_unknown_table: OnUnknownTable::default(),
+            }),
+            ..SubscriptionSettings::default()
         }
     }
 }

@@ -10,10 +10,11 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::printer::Printer;
-use crate::binlog::batch::Batch;
-use crate::binlog::event::{self, EVENT_LEN_MAX, HEADER_LEN};
+use crate::binlog::batch::{Batch, Entry};
+use crate::binlog::event::{self, EVENT_LEN_MAX, HEADER_LEN, Kind};
 use crate::binlog::format::Format;
 use crate::binlog::progress::{LogOffset, Progress};
+use crate::binlog::query::{Control, Query};
 use crate::binlog::scan::Scanner;
 use crate::binlog::{FIRST_EVENT, MAGIC};
 use crate::change::{Setup, Step, Stream, Token};
@@ -69,7 +70,27 @@ struct Input<'a> {
     scanner: Scanner,
     /// Read, and not yet scanned.
     rest: Vec<u8>,
-    is_in_transaction: bool,
+    /// Where the last batch ended.
+    phase: Phase,
+}
+
+#[derive(Clone, Copy)]
+enum Phase {
+    BetweenTransactions,
+    /// In a transaction that has logged no change yet.
+    AfterBegin,
+    AfterChanges,
+}
+
+impl Phase {
+    fn after(batch: &Batch, last: &Entry) -> Self {
+        let is_begin = |query: Query<'_>| query.control() == Some(Control::Begin);
+        match last.kind {
+            _ if batch.open_transaction().is_none() => Self::BetweenTransactions,
+            Kind::QUERY if Query::parse(batch.event(last)).is_ok_and(is_begin) => Self::AfterBegin,
+            _ => Self::AfterChanges,
+        }
+    }
 }
 
 impl<'a> Input<'a> {
@@ -106,7 +127,7 @@ impl<'a> Input<'a> {
             scanner: scanner(&format, FIRST_EVENT + head.len() as u64),
             format,
             rest: Vec::new(),
-            is_in_transaction: false,
+            phase: Phase::BetweenTransactions,
         })
     }
 
@@ -116,7 +137,7 @@ impl<'a> Input<'a> {
         moved.map_err(|error| unreadable(self.path, again(error)))?;
         self.scanner = scanner(&self.format, offset);
         self.rest.clear();
-        self.is_in_transaction = false;
+        self.phase = Phase::BetweenTransactions;
         Ok(())
     }
 
@@ -136,13 +157,18 @@ impl<'a> Input<'a> {
         let batch =
             (self.scanner.scan(&bytes)).map_err(|bad| damaged(self.path, bad.offset, bad.cause))?;
         self.rest.extend_from_slice(&bytes[batch.bytes().len()..]);
-        if !batch.entries().is_empty() {
-            self.is_in_transaction = batch.open_transaction().is_some();
+        if let Some(last) = batch.entries().last() {
+            self.phase = Phase::after(&batch, last);
             return Ok(Some(batch));
         }
-        let inside = match (bytes.is_empty(), self.is_in_transaction) {
-            (true, false) => return Ok(None),
-            (true, true) => "a transaction",
+        let inside = match (bytes.is_empty(), self.phase) {
+            (true, Phase::BetweenTransactions) => return Ok(None),
+            (true, Phase::AfterBegin) => {
+                let cause = "the file ends with a BEGIN; it may be truncated";
+                tracing::warn!("{}", damaged(self.path, offset, cause));
+                return Ok(None);
+            }
+            (true, Phase::AfterChanges) => "a transaction",
             (false, _) => "an event",
         };
         let cause =

@@ -99,6 +99,15 @@ async fn handshake(
         );
         return Ok(Err(ServerError::new(ServerError::ACCESS_DENIED, message)));
     };
+    if let Some(key) = subscription.changes.first_filter() {
+        let message = format!(
+            "Subscription '{}' has `{key}`, but the MySQL port filters by table only; use a \
+             subscription without it",
+            subscription.name
+        );
+        tracing::warn!("refused a login from {peer}: {message}");
+        return Ok(Err(ServerError::new(ServerError::ACCESS_DENIED, message)));
+    }
     if let Err(refusal) = check_source(&catalog.sources[subscription.source], &greeting) {
         return Ok(Err(refusal));
     }

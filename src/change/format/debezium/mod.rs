@@ -66,6 +66,8 @@ pub struct Debezium {
     source: SourceBlock,
     /// The end of an envelope, and the time that it gives.
     clock: (u64, Vec<u8>),
+    /// A schema change repeats the `source.row` of the record before it.
+    last_row: u32,
 }
 
 struct Prebuilt {
@@ -93,6 +95,7 @@ impl Debezium {
             options,
             tables: PerLayout::default(),
             clock: (u64::MAX, Vec::new()),
+            last_row: 0,
         }
     }
 
@@ -107,16 +110,7 @@ impl Debezium {
         match change.body {
             Body::Begin | Body::Commit(_) => {}
             Body::Rows(rows) => self.rows(change, rows, picked, now, records)?,
-            Body::Statement(statement) => {
-                schema_change::write(
-                    change,
-                    statement,
-                    &self.options,
-                    &mut self.source,
-                    now,
-                    records,
-                );
-            }
+            Body::Statement(statement) => self.schema_change(change, statement, now, records),
         }
         Ok(())
     }
@@ -163,6 +157,7 @@ impl Debezium {
                 operation: rows.operation,
                 row: rows.token_at(row).row,
             };
+            self.last_row = envelope.row;
             let moves = |field: &Field| {
                 let old = before.cell(field.index);
                 old.is_known() && !field.keeps(old, after.cell(field.index))

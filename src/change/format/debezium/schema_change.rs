@@ -2,11 +2,11 @@
 
 use serde::Serialize;
 
-use super::source::{self, Names, SourceBlock};
+use super::source::{self, Names};
 use super::value::is_boolean;
-use super::{Records, connect, topic};
+use super::{Debezium, Records, connect, topic};
 use crate::change::Change;
-use crate::change::format::{FormatOptions, Moment};
+use crate::change::format::Moment;
 use crate::change::statement::{Role, Statement, Touched};
 use crate::change::text::escape::DEBEZIUM;
 use crate::change::text::put_u64;
@@ -14,63 +14,70 @@ use crate::schema::Effect;
 use crate::schema::table::{Column, DataType, DefaultValue, Table, TypeKind};
 use crate::sql::charset::Charset;
 
-pub fn write(
-    change: &Change<'_>,
-    statement: &Statement,
-    options: &FormatOptions,
-    source: &mut SourceBlock,
-    now: Moment,
-    records: &mut impl Records,
-) {
-    let wrappers = options.schemas.then(connect::schema_change_wrappers);
-    let mut record = |database: &str, tables: Option<&str>, touched: Option<&Touched>| {
-        let wrapped = |out: &mut Vec<u8>, side: usize, put: &dyn Fn(&mut Vec<u8>)| {
-            wrappers.iter().for_each(|wrappers| wrappers[side].put(out));
-            put(out);
-            out.extend(wrappers.iter().map(|_| b'}'));
+impl Debezium {
+    pub(super) fn schema_change(
+        &mut self,
+        change: &Change<'_>,
+        statement: &Statement,
+        now: Moment,
+        records: &mut impl Records,
+    ) {
+        let Self {
+            options,
+            source,
+            last_row,
+            ..
+        } = self;
+        let wrappers = options.schemas.then(connect::schema_change_wrappers);
+        let mut record = |database: &str, tables: Option<&str>, touched: Option<&Touched>| {
+            let wrapped = |out: &mut Vec<u8>, side: usize, put: &dyn Fn(&mut Vec<u8>)| {
+                wrappers.iter().for_each(|wrappers| wrappers[side].put(out));
+                put(out);
+                out.extend(wrappers.iter().map(|_| b'}'));
+            };
+            let micros = source::commit_micros(change) / 1000 * 1000;
+            source.prepare(
+                change,
+                &Names::new(database, tables),
+                micros,
+                change.transaction.thread,
+            );
+            wrapped(records.key(&topic(&options.name)), 0, &|out| {
+                out.extend_from_slice(br#"{"databaseName":"#);
+                DEBEZIUM.put_quoted(out, database);
+                out.push(b'}');
+            });
+            wrapped(records.value(), 1, &|out| {
+                out.push(b'{');
+                source.put(out, *last_row);
+                out.extend_from_slice(br#","ts_ms":"#);
+                put_u64(out, now.nanos / 1_000_000);
+                out.extend_from_slice(br#","databaseName":"#);
+                DEBEZIUM.put_quoted(out, database);
+                out.extend_from_slice(br#","schemaName":null,"ddl":"#);
+                let own_sql = touched.and_then(|touched| touched.sql.as_deref());
+                DEBEZIUM.put_quoted(out, own_sql.unwrap_or(statement.bare_sql()));
+                out.extend_from_slice(br#","tableChanges":"#);
+                let changes: Vec<_> = touched.and_then(TableChange::new).into_iter().collect();
+                // Nothing in it can fail to be written.
+                _ = serde_json::to_writer(&mut *out, &changes);
+                out.push(b'}');
+            });
+            records.end();
         };
-        let micros = source::commit_micros(change) / 1000 * 1000;
-        source.prepare(
-            change,
-            &Names::new(database, tables),
-            micros,
-            change.transaction.thread,
-        );
-        wrapped(records.key(&topic(&options.name)), 0, &|out| {
-            out.extend_from_slice(br#"{"databaseName":"#);
-            DEBEZIUM.put_quoted(out, database);
-            out.push(b'}');
-        });
-        wrapped(records.value(), 1, &|out| {
-            out.push(b'{');
-            source.put(out, 0);
-            out.extend_from_slice(br#","ts_ms":"#);
-            put_u64(out, now.nanos / 1_000_000);
-            out.extend_from_slice(br#","databaseName":"#);
-            DEBEZIUM.put_quoted(out, database);
-            out.extend_from_slice(br#","schemaName":null,"ddl":"#);
-            let own_sql = touched.and_then(|touched| touched.sql.as_deref());
-            DEBEZIUM.put_quoted(out, own_sql.unwrap_or(statement.bare_sql()));
-            out.extend_from_slice(br#","tableChanges":"#);
-            let changes: Vec<_> = touched.and_then(TableChange::new).into_iter().collect();
-            // Nothing in it can fail to be written.
-            _ = serde_json::to_writer(&mut *out, &changes);
-            out.push(b'}');
-        });
-        records.end();
-    };
-    match statement.role {
-        Role::Database => record(&statement.database, None, None),
-        Role::Index => record(&statement.database, Some(""), None),
-        _ => {
-            for touched in &statement.tables {
-                let database = &touched.name.database;
-                let siblings = statement
-                    .tables
-                    .iter()
-                    .filter(|it| it.name.database == *database);
-                let names: Vec<_> = siblings.map(|it| &*it.name.table).collect();
-                record(database, Some(&names.join(",")), Some(touched));
+        match statement.role {
+            Role::Database => record(&statement.database, None, None),
+            Role::Index => record(&statement.database, Some(""), None),
+            _ => {
+                for touched in &statement.tables {
+                    let database = &touched.name.database;
+                    let siblings = statement
+                        .tables
+                        .iter()
+                        .filter(|it| it.name.database == *database);
+                    let names: Vec<_> = siblings.map(|it| &*it.name.table).collect();
+                    record(database, Some(&names.join(",")), Some(touched));
+                }
             }
         }
     }

@@ -1,0 +1,54 @@
+//! One source's ingest and log, for a single reader in the same process. It opens no port.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use super::keeper::Keeper;
+use super::{StartError, Worker};
+use crate::feed::{Publisher, Update};
+use crate::runtime::Mailbox;
+use crate::schema::Schemas;
+use crate::source::{Ingest, Intake, SchemaFollower, SourceSettings};
+use crate::store::{DataDir, Log, LogWriter};
+
+/// Dropping it stops ingest.
+pub struct Solo {
+    pub log: Arc<Log>,
+    pub schemas: Schemas,
+    // The parts stop in the order of these fields.
+    ingest: Worker,
+    _keeper: Keeper,
+    _data_dir: DataDir,
+}
+
+impl Solo {
+    /// Also gives the queue for the reader's [`Window`](crate::feed::Window).
+    pub fn start(source: &SourceSettings, folder: &Path) -> Result<(Self, Mailbox<Update>), StartError> {
+        let data_dir = DataDir::open(folder)?;
+        let writer = LogWriter::open(&data_dir.source_folder(&source.name))?;
+        let log = Arc::clone(writer.log());
+        let schema = SchemaFollower::open(&log)?;
+        let schemas = schema.journal().schemas().clone();
+        let keeper = Keeper::start(source, Arc::clone(&log), Arc::clone(schema.journal()))?;
+        let mut publisher = Publisher::default();
+        let updates = publisher.add_core()?;
+        let ingest = Ingest {
+            settings: source.clone(),
+            server_id: data_dir.identity().server_id,
+            intake: Intake::new(writer, publisher, schema, keeper.reminder()),
+            subscriptions: Vec::new(),
+        };
+        let solo = Self {
+            log,
+            schemas,
+            ingest: Worker::start("source".into(), move || ingest.run())?,
+            _keeper: keeper,
+            _data_dir: data_dir,
+        };
+        Ok((solo, updates))
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.ingest.has_ended()
+    }
+}

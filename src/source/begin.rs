@@ -1,0 +1,41 @@
+//! Finds where in a log a reader's `start` lies.
+
+use super::start::Start;
+use crate::binlog::progress::LogOffset;
+use crate::client::ServerEnd;
+use crate::store::{Log, Position, StoreError};
+
+impl Start {
+    /// The point between transactions at or before the start, or `None` while the log has not got
+    /// there. `latest` is where the source ended when the reader first met it. Blocks.
+    pub fn find(&self, log: &Log, latest: &ServerEnd) -> Result<Option<LogOffset>, StoreError> {
+        let Some(end) = log.end() else {
+            return Ok(None);
+        };
+        let found = match self {
+            Self::Earliest => log.files().first().map(|file| file.at(file.body_start())),
+            Self::Latest => find_offset(log, &latest.file, latest.offset)?,
+            Self::Position { file, offset } => find_offset(log, file, *offset)?,
+            Self::After(held) => {
+                let missing = || StoreError::Removed("transactions after that GTID set".into());
+                Some(log.seek_gtids(held)?.ok_or_else(missing)?.log_offset())
+            }
+            Self::Time(time) => log.seek_time(*time)?.as_ref().map(Position::log_offset),
+        };
+        // A search that runs into the end of a log that is still filling has found nothing.
+        let is_open_ended = matches!(self, Self::After(_) | Self::Time(_))
+            && found >= Some(end.log_offset())
+            && find_offset(log, &latest.file, latest.offset)?.is_none_or(|latest| Some(latest) > found);
+        Ok(found.filter(|_| !is_open_ended))
+    }
+}
+
+fn find_offset(log: &Log, name: &str, offset: u64) -> Result<Option<LogOffset>, StoreError> {
+    let files = log.files();
+    match files.iter().rfind(|file| file.name == name) {
+        Some(file) if file.sealed_len().is_some() || log.readable_len(file) >= offset => {
+            Ok(Some(log.seek_offset(file, offset)?.0.log_offset()))
+        }
+        _ => Ok(None),
+    }
+}
