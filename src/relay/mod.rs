@@ -4,6 +4,7 @@ mod accept;
 mod core;
 mod keeper;
 pub mod settings;
+mod solo;
 
 use std::io;
 use std::net::{SocketAddr, TcpListener};
@@ -18,6 +19,7 @@ use crate::source::{Ingest, Intake, SchemaFollower};
 use crate::store::{DataDir, LogWriter, StoreError};
 use keeper::Keeper;
 use settings::Settings;
+pub use solo::Solo;
 
 #[derive(Debug, thiserror::Error)]
 pub enum StartError {

@@ -1,5 +1,6 @@
 //! Ingest: follows one server's binlog into its log, for as long as the relay runs.
 
+mod begin;
 mod follow;
 mod intake;
 mod locate;
@@ -17,7 +18,7 @@ pub use intake::Intake;
 pub use schema::SchemaFollower;
 pub use settings::SourceSettings;
 
-use crate::client::{ClientError, Connection};
+use crate::client::{ClientError, Connection, ServerEnd};
 use crate::feed::Subscription;
 use crate::protocol::mysql::ProtocolError;
 use crate::protocol::mysql::reply::ServerError;
@@ -152,6 +153,16 @@ impl Ingest {
             folder: self.intake.writer().log().folder().to_owned(),
         }
     }
+}
+
+/// Makes sure that the source can be followed from its `start`, and says where its binlog ends.
+pub async fn try_out(settings: &SourceSettings) -> Result<ServerEnd, IngestError> {
+    let mut connection = Connection::open(&settings.url).await?;
+    let end = connection.binlog_end().await?;
+    let file = locate::first_file(&mut connection, settings).await?;
+    let mut stream = connection.dump(0, (&file, 4), settings.heartbeat).await?;
+    follow::FileHead::read(&mut stream, file).await?;
+    Ok(end)
 }
 
 async fn identify(connection: &mut Connection) -> Result<ServerIdentity, ClientError> {
