@@ -23,7 +23,10 @@ pub struct Solo {
 
 impl Solo {
     /// Also gives the queue for the reader's [`Window`](crate::feed::Window).
-    pub fn start(source: &SourceSettings, folder: &Path) -> Result<(Self, Mailbox<Update>), StartError> {
+    pub fn start(
+        source: &SourceSettings,
+        folder: &Path,
+    ) -> Result<(Self, Mailbox<Update>), StartError> {
         let data_dir = DataDir::open(folder)?;
         let writer = LogWriter::open(&data_dir.source_folder(&source.name))?;
         let log = Arc::clone(writer.log());

@@ -25,7 +25,8 @@ impl Start {
         // A search that runs into the end of a log that is still filling has found nothing.
         let is_open_ended = matches!(self, Self::After(_) | Self::Time(_))
             && found >= Some(end.log_offset())
-            && find_offset(log, &latest.file, latest.offset)?.is_none_or(|latest| Some(latest) > found);
+            && find_offset(log, &latest.file, latest.offset)?
+                .is_none_or(|latest| Some(latest) > found);
         Ok(found.filter(|_| !is_open_ended))
     }
 }

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 _TEXT = {
     "utf8mb4": "ab é界😀\"\\'\n\t\0\x7f/",
-    "latin1": "ab é€ÿ\"\\",
+    "latin1": 'ab é€ÿ"\\',
     "gbk": "ab 订单乗",
     "sjis": "ab 表ｱ〜",
     "utf16": "ab 界😀",
@@ -66,7 +66,7 @@ class Types:
 
     def _labels(self):
         name, count = self._chance.choice([("ENUM", 3), ("ENUM", 300), ("SET", 3), ("SET", 20), ("SET", 64)])
-        labels = [f"é\"{index}" for index in range(count)]
+        labels = [f'é"{index}' for index in range(count)]
 
         def value():
             chosen = self._chance.sample(labels, 1 if name == "ENUM" else self._between(0, count))

@@ -157,7 +157,9 @@ def _of_messages(messages):
 def _of_entries(entries):
     for entry in entries:
         for row in entry.get("rows", []):
-            images = [row.get(side) and {it["name"]: it.get("value") for it in row[side]} for side in ("before", "after")]
+            images = [
+                row.get(side) and {it["name"]: it.get("value") for it in row[side]} for side in ("before", "after")
+            ]
             after = {} if entry["type"] == 2 and not images[1] else images[1]
             yield Change((entry["header"]["database"], entry["header"]["table"]), images[0], after)
 

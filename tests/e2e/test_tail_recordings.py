@@ -62,7 +62,7 @@ def mended(value):
 
 def should_not_be_sent(folder, sql, rows):
     """What Canal sends of the XA transaction that was rolled back, and of excluded tables."""
-    if "756e646f6e65" in sql or "(11, 11)" in sql or {"id": "11", "qty": "11"} in rows:
+    if "756e646f6e65" in sql or "orders VALUES (11, 11)" in sql or {"id": "11", "qty": "11"} in rows:
         return True
     leaks = r"DATABASE hr|(INTO|FROM|JOIN|UPDATE) hr\.|656c73657768657265|\(4, 4\), \(5, 5\)"
     return folder.endswith("filtered") and bool(re.search(leaks, sql))

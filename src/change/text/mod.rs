@@ -5,6 +5,8 @@ mod departures;
 pub mod escape;
 pub mod float;
 pub mod json;
+#[cfg(test)]
+mod tests;
 
 use std::io::Write;
 use std::net::Ipv6Addr;
