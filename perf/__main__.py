@@ -3,12 +3,13 @@
 import argparse
 from collections.abc import Callable
 
-from perf import readers, scan
+from perf import readers, scan, tail
 from perf.report import Comparison, table
 
 MEASUREMENTS: dict[str, Callable[[int], list[Comparison]]] = {
     "scan": scan.measure,
     "readers": readers.measure,
+    "tail": tail.measure,
 }
 
 

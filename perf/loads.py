@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 from harness import cache, process, tools
+from harness.endpoint import execute
 from harness.lab import Lab
 from harness.server import Server
 
@@ -25,6 +26,37 @@ def _write_oltp(folder: Path) -> None:
         server.sql("RESET BINARY LOGS AND GTIDS")
         run = tools.sysbench(server.root, "sbtest", "run", "oltp_write_only", **shape, events=115_000, time=0)
         process.run(run, timeout=3600)
+        server.rotate()
+        shutil.copy(server.data / FILE, folder)
+
+
+def oltp_tables() -> Path:
+    """A binlog that only creates the tables of `oltp`, for readers that need their columns' names."""
+    return cache.entry("load-oltp-tables", _write_oltp_tables) / FILE
+
+
+def _write_oltp_tables(folder: Path) -> None:
+    with Lab() as lab:
+        server = lab.server(VERSION)
+        server.sql("CREATE DATABASE sbtest")
+        process.run(tools.sysbench(server.root, "sbtest", "prepare", "oltp_write_only", tables=20, table_size=0))
+        server.rotate()
+        shutil.copy(server.data / FILE, folder)
+
+
+def bulk() -> Path:
+    """Inserts and updates of 1,000 rows each in one table of 15 columns: 1,180,000 rows."""
+    return cache.entry("load-bulk", _write_bulk) / FILE
+
+
+def _write_bulk(folder: Path) -> None:
+    with Lab() as lab:
+        server = lab.server(VERSION, options={"innodb-buffer-pool-size": "256M", "innodb-redo-log-capacity": "256M"})
+        with server.root.connect() as session:
+            execute(session, Path(__file__).with_name("bulk.sql").read_text())
+            for base in range(0, 885_000, 3000):
+                steps = [(base, "ins"), (base + 1000, "ins"), (base + 2000, "ins"), (base, "upd")]
+                execute(session, ";".join(f"SET @base = {first}; EXECUTE {name}" for first, name in steps))
         server.rotate()
         shutil.copy(server.data / FILE, folder)
 

@@ -1,5 +1,6 @@
 //! Follows table maps, and remembers the layout of each distinct one.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
@@ -23,8 +24,16 @@ pub struct Known {
     pub name: TableName,
     /// `None` if the filter excludes the table. A bad map matters only if rows follow it.
     map: Option<Result<MappedColumns, String>>,
-    labelled: Option<Labelled>,
+    names: Names,
     layout: Option<Layout>,
+}
+
+/// What the history last said of a table's columns.
+enum Names {
+    NotAsked,
+    Labelled(Labelled),
+    /// At these positions, and at this revision.
+    Unknown(Range<LogOffset>, u64),
 }
 
 impl Known {
@@ -32,7 +41,7 @@ impl Known {
         self.map.is_some()
     }
 
-    /// After [`Tables::resolve`] has found it ready.
+    /// After [`Tables::resolve`] has settled it. `None` if its rows are to be skipped.
     #[inline]
     pub fn layout(&self) -> Option<&Layout> {
         self.layout.as_ref()
@@ -40,8 +49,7 @@ impl Known {
 }
 
 pub enum Resolved {
-    Ready,
-    Skipped,
+    Settled,
     Pending,
 }
 
@@ -89,7 +97,7 @@ impl Tables {
                 self.known.push(Known {
                     name,
                     map,
-                    labelled: None,
+                    names: Names::NotAsked,
                     layout: None,
                 });
                 *self
@@ -128,9 +136,14 @@ impl Tables {
         schemas: &Schemas,
         rules: &ChangeRules,
     ) -> Result<Resolved, String> {
-        let labelled = self.known[index].labelled.as_mut();
-        if labelled.is_some_and(|labelled| schemas.still_holds(labelled, at)) {
-            return Ok(Resolved::Ready);
+        let known = &mut self.known[index];
+        let holds = match &mut known.names {
+            Names::NotAsked => false,
+            Names::Labelled(labelled) => schemas.still_holds(labelled, at),
+            Names::Unknown(span, revision) => span.contains(&at) && *revision == schemas.revision(),
+        };
+        if holds {
+            return Ok(Resolved::Settled);
         }
         self.label(index, at, schemas, rules).map_err(|cause| {
             let TableName { database, table } = &self.known[index].name;
@@ -147,46 +160,48 @@ impl Tables {
     ) -> Result<Resolved, String> {
         let known = &mut self.known[index];
         let Some(map) = &known.map else {
-            return Ok(Resolved::Skipped);
+            return Ok(Resolved::Settled);
         };
-        let map = map.as_ref().map_err(String::clone)?;
-        let (table, labelled) = match schemas.label(at, &known.name, map) {
-            Ok(labelled) => (Arc::clone(&labelled.table), Some(labelled)),
+        let (map, revision) = (map.as_ref().map_err(String::clone)?, schemas.revision());
+        let (table, names) = match schemas.label(at, &known.name, map) {
+            Ok(labelled) => (Arc::clone(&labelled.table), Names::Labelled(labelled)),
             Err(Unlabelled::Pending) => return Ok(Resolved::Pending),
-            Err(Unlabelled::Unknown(cause)) => match rules.on_unknown_table {
-                OnUnknownTable::Stop => {
-                    return Err(format!(
-                        "{cause}. To go on without the columns' names, set on_unknown_table \
-                         (--on-unknown-table) to `number` or `skip`"
-                    ));
+            Err(Unlabelled::Unknown(cause)) => {
+                let unknown = Names::Unknown(schemas.span(at, &known.name), revision);
+                match rules.on_unknown_table {
+                    OnUnknownTable::Stop => {
+                        return Err(format!(
+                            "{cause}. To go on without the columns' names, set on_unknown_table \
+                             (--on-unknown-table) to `number` or `skip`"
+                        ));
+                    }
+                    OnUnknownTable::Skip => {
+                        (known.names, known.layout) = (unknown, None);
+                        self.warn(index, format!("its rows are skipped: {cause}"));
+                        return Ok(Resolved::Settled);
+                    }
+                    OnUnknownTable::Number if has_column_rules(rules, schemas, at, &known.name) => {
+                        return Err(format!("{cause}. Its column rules need the columns' names"));
+                    }
+                    OnUnknownTable::Number => (schema::numbered(&known.name, map), unknown),
                 }
-                OnUnknownTable::Skip => {
-                    self.warn(index, format!("its rows are skipped: {cause}"));
-                    return Ok(Resolved::Skipped);
-                }
-                OnUnknownTable::Number if has_column_rules(rules, schemas, at, &known.name) => {
-                    return Err(format!("{cause}. Its column rules need the columns' names"));
-                }
-                OnUnknownTable::Number if known.layout.is_some() && known.labelled.is_none() => {
-                    return Ok(Resolved::Ready);
-                }
-                OnUnknownTable::Number => (schema::numbered(&known.name, map), None),
-            },
+            }
         };
         let column_rules = rules.columns.of_table(&table);
         let mut warnings = column_rules.warnings(&table);
         let layout = Layout::new(table, map, &column_rules).map_err(|it| it.to_string())?;
-        if labelled.is_some() && (layout.fields.iter()).any(|it| it.codec == Codec::TextOrBytes) {
+        let lacks_charset = (layout.fields.iter()).any(|it| it.codec == Codec::TextOrBytes);
+        if lacks_charset && matches!(names, Names::Labelled(_)) {
             warnings.push(
                 "its character set is not in the log, so text that is not UTF-8 comes as bytes"
                     .into(),
             );
         }
-        (known.labelled, known.layout) = (labelled, Some(layout));
+        (known.names, known.layout) = (names, Some(layout));
         for warning in warnings {
             self.warn(index, warning);
         }
-        Ok(Resolved::Ready)
+        Ok(Resolved::Settled)
     }
 
     /// Logs each distinct warning once.

@@ -160,6 +160,11 @@ impl Schemas {
         holds
     }
 
+    /// The positions around `at` where the table is the same, until [`Schemas::revision`] changes.
+    pub fn span(&self, at: LogOffset, name: &TableName) -> Range<LogOffset> {
+        self.read().history.span(name, at)
+    }
+
     /// What the statement at `at` did, in the order of its clauses: one change for each pair of a
     /// RENAME and each table of a DROP.
     pub fn changes_at(&self, at: LogOffset) -> Vec<TableChange> {

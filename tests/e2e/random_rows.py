@@ -13,7 +13,7 @@ _TEXT = {
     "utf16": "ab 界😀",
     "utf32": "a😀",
     "ucs2": "aЖ †",
-    "cp1251": "aЖук",
+    "cp1251": "aЖюя",
 }
 _INTEGER_BITS = {"TINYINT": 8, "SMALLINT": 16, "MEDIUMINT": 24, "INT": 32, "BIGINT": 64}
 

@@ -141,7 +141,8 @@ def test_an_excluded_value_appears_nowhere(lab, version):
         + """CREATE DATABASE d; USE d; CREATE TABLE u (ssn VARCHAR(9) PRIMARY KEY, n INT); CREATE TABLE open (n INT);
         CREATE TABLE diary (v VARCHAR(9)); INSERT INTO diary VALUES ('secret0');
         INSERT INTO u VALUES ('secret1', 1); UPDATE u SET ssn = 'secret2', n = 2;
-        INSERT INTO open SELECT n FROM u WHERE ssn = 'secret2'; INSERT INTO open SELECT 5 FROM diary WHERE v = 'secret0';
+        INSERT INTO open SELECT n FROM u WHERE ssn = 'secret2';
+        INSERT INTO open SELECT 5 FROM diary WHERE v = 'secret0';
         ALTER TABLE u CHANGE ssn tax VARCHAR(9); RENAME TABLE u TO people; INSERT INTO people VALUES ('secret3', 3);
         CREATE TABLE _people_gho LIKE people; INSERT INTO _people_gho VALUES ('secret4', 4);
         RENAME TABLE people TO _people_del, _people_gho TO people; DELETE FROM people WHERE tax = 'secret4';

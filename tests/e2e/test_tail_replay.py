@@ -199,8 +199,10 @@ def test_every_character_of_every_character_set(lab, version):
     for name, most in charsets:
         text = f"CONVERT(x USING {name})"
         server.sql(
-            f"USE r; SET sql_mode = '', group_concat_max_len = 1000000; CREATE TABLE t_{name} (v LONGTEXT CHARSET {name});"
-            f"INSERT INTO t_{name} SELECT GROUP_CONCAT({text} SEPARATOR '') FROM ({' UNION ALL '.join(codes[:most])}) c "
+            "USE r; SET sql_mode = '', group_concat_max_len = 1000000;"
+            f"CREATE TABLE t_{name} (v LONGTEXT CHARSET {name});"
+            f"INSERT INTO t_{name} SELECT GROUP_CONCAT({text} SEPARATOR '') "
+            f"FROM ({' UNION ALL '.join(codes[:most])}) c "
             f"WHERE CHAR_LENGTH({text}) = 1 AND HEX({text}) = HEX(x) "
             f"AND HEX(CONVERT({text} USING utf8mb4)) NOT IN ('3F', 'EFBFBD', '00')"
         )

@@ -34,8 +34,7 @@ impl Selector {
                 return Ok(true);
             }
             match (self.tables).resolve(table, here.at(), &self.setup.schemas, &self.setup.rules)? {
-                Resolved::Ready => {}
-                Resolved::Skipped => return Ok(true),
+                Resolved::Settled => {}
                 Resolved::Pending => return Ok(false),
             }
         }
