@@ -11,6 +11,7 @@ use super::survey::{Outcome, Survey};
 use super::walk::{Piece, Walk};
 use super::{Change, Stopped, TableChoice, Token};
 use crate::binlog::batch::Batch;
+use crate::binlog::gtid::Gtid;
 use crate::binlog::progress::{LogOffset, Progress, Tracker};
 use crate::binlog::query::Query;
 use crate::schema::Schemas;
@@ -63,6 +64,7 @@ pub struct Stream {
     /// The piece that the selector is in.
     piece: Option<Piece>,
     stopped: Option<Stopped>,
+    has_warned_of_sources: bool,
 }
 
 impl Stream {
@@ -80,6 +82,7 @@ impl Stream {
             xa_commit: VecDeque::new(),
             piece: None,
             stopped: None,
+            has_warned_of_sources: false,
         }
     }
 
@@ -97,6 +100,11 @@ impl Stream {
         entries: Range<usize>,
     ) {
         self.walk.supply(file, file_name, batch, entries);
+    }
+
+    /// Warns of rules that name tables which the log has not shown. Call it once, at the log's end.
+    pub fn check_rules(&self) {
+        self.selector.check_rules(self.token.at);
     }
 
     /// The change that the last [`Step::Change`] announced.
@@ -201,7 +209,15 @@ impl Stream {
     fn conclude(&mut self, end: LogOffset, prepared_at: Option<LogOffset>) {
         self.end = end;
         match prepared_at {
-            _ if !self.takes_source() => self.pass(end),
+            _ if !self.takes_source() => {
+                let has_source = matches!(self.survey.gtid, Some(Gtid::MySql(..)));
+                if !has_source && !mem::replace(&mut self.has_warned_of_sources, true) {
+                    tracing::warn!(
+                        "include_gtid_sources leaves out transactions that have no MySQL GTID"
+                    );
+                }
+                self.pass(end);
+            }
             Some(start) => {
                 self.xa_commit = mem::take(&mut self.survey.held);
                 self.survey.reset();

@@ -14,6 +14,7 @@ use crate::binlog::format::Format;
 use crate::binlog::progress::LogOffset;
 use crate::binlog::table::{TableMap, TableName};
 use crate::binlog::value::Codec;
+use crate::filter::columns::ColumnRules;
 use crate::schema::{self, Labelled, Schemas, Unlabelled};
 
 /// Beyond either of these, the tables are forgotten between statements.
@@ -204,6 +205,23 @@ impl Tables {
         Ok(Resolved::Settled)
     }
 
+    /// Warns of column rules for tables that have had no rows so far and are not defined at `at`.
+    pub fn check_rules(&self, columns: &ColumnRules, schemas: &Schemas, at: LogOffset) {
+        if columns.is_empty() {
+            return;
+        }
+        let mut names = schemas.names_at(at);
+        let defined: Vec<_> = names
+            .iter()
+            .filter_map(|name| schemas.table_at(at, name))
+            .collect();
+        names.extend(defined.iter().flat_map(|table| table.former_names.clone()));
+        names.extend(self.known.iter().map(|known| known.name.clone()));
+        for table in columns.tables_besides(&names) {
+            tracing::warn!("a column rule names {table}, and no such table is known");
+        }
+    }
+
     /// Logs each distinct warning once.
     pub fn warn(&mut self, index: usize, warning: String) {
         let TableName { database, table } = &self.known[index].name;
@@ -226,9 +244,12 @@ pub fn has_column_rules(
     name: &TableName,
 ) -> bool {
     let columns = &rules.columns;
-    !(columns.include.is_empty() && columns.exclude.is_empty())
-        && !match schemas.table_at(at, name) {
-            Some(table) => columns.of_table(&table).is_empty(),
-            None => columns.of([name]).is_empty(),
-        }
+    if columns.is_empty() {
+        return false;
+    }
+    let applying = match schemas.table_at(at, name) {
+        Some(table) => columns.of_table(&table),
+        None => columns.of([name]),
+    };
+    !applying.is_empty()
 }

@@ -4,7 +4,7 @@ use bytes::Bytes;
 
 use super::format::debezium::DecimalMode;
 use super::format::{Encoder, Format, FormatOptions, Moment};
-use super::rules::{ChangeRules, OnUnknownTable, Skip};
+use super::rules::{ChangeRules, Needs, OnUnknownTable, Skip};
 use super::*;
 use crate::binlog::batch::Batch;
 use crate::binlog::build::{self, Stamp};
@@ -25,6 +25,7 @@ struct Log {
     files: Vec<Bytes>,
     batch_len: usize,
     schemas: Schemas,
+    needs: Needs,
 }
 
 /// A marker, a statement or one row, with the token that resumes after it.
@@ -55,6 +56,7 @@ impl Log {
             files,
             batch_len: 1 << 20,
             schemas: Schemas::default(),
+            needs: Format::CanalProtobuf.needs(),
         }
     }
 
@@ -116,7 +118,7 @@ impl Log {
         let setup = Setup {
             tables: [].into_iter().collect(),
             rules: Arc::new(rules),
-            needs: Format::CanalProtobuf.needs(),
+            needs: self.needs,
             schemas: self.schemas.clone(),
             advances_schemas: true,
         };
@@ -397,6 +399,43 @@ fn xa_rows_come_at_their_commit() {
 }
 
 #[test]
+fn a_reader_that_copies_rows_gets_markers_and_no_partial_values() {
+    let map = made(
+        Kind::TABLE_MAP,
+        b"\x02\0\0\0\0\0\0\0\x01d\0\x01j\0\x02\x03\xf5\x01\x04\x03",
+    );
+    // The key before, and after it one edit of the document: remove `$.a`.
+    let edit = b"\x02\0\0\0\0\0\x01\0\x02\0\x02\x01\x02\0\x07\0\0\0\x01\x01\0\x05\0\0\0\x02\x03$.a";
+    let create = query("CREATE TABLE d.j (id INT PRIMARY KEY, doc JSON)");
+    let plain = [query("BEGIN"), insert(1, 1), query("COMMIT")].concat();
+    let mut log = Log::made_of(&[
+        create,
+        plain,
+        query("BEGIN"),
+        map,
+        made(Kind(39), edit),
+        query("COMMIT"),
+    ]);
+    let rules = ChangeRules {
+        skip: vec![Skip::Ddl, Skip::Transaction],
+        ..ChangeRules::default()
+    };
+    let start = Token::before(log.start(0));
+    assert_eq!(
+        log.run(start, rules.clone(), |_| {}).texts(),
+        [&row(1), "Update Bytes([7, 0, 0, 0])"]
+    );
+    log.needs = Needs {
+        rows_only: true,
+        whole_values: true,
+        markers: true,
+    };
+    let run = log.run(start, rules, |_| {});
+    assert_eq!(run.texts(), ["BEGIN", &row(1), "COMMIT"]);
+    assert!(run.stopped.unwrap().cause.contains("binlog_row_image=FULL"));
+}
+
+#[test]
 fn an_incident_or_an_unknown_event_stops_the_stream() {
     for (event, cause) in [
         (made(Kind::INCIDENT, b"\x01\0\x04lost"), "(lost)"),
@@ -442,6 +481,7 @@ fn damaged_events_never_cause_a_panic() {
                 files: vec![file.into()],
                 batch_len: 1 << 20,
                 schemas: Schemas::default(),
+                ..intact
             };
             let formats = [
                 Format::Text,

@@ -8,6 +8,7 @@ use super::{Feed, Step, Window};
 use crate::binlog::progress::LogOffset;
 use crate::change::{self, Change, Setup, Stopped, Stream, Token};
 use crate::runtime;
+use crate::schema::Schemas;
 use crate::store::{LogFile, StoreError};
 
 /// How often to ask for a definition that is being read from the source.
@@ -40,6 +41,8 @@ pub struct ChangeFeed {
     stream: Stream,
     has_paused: bool,
     awaits_definition: bool,
+    /// Until the rules have been checked against it.
+    unchecked: Option<Schemas>,
 }
 
 impl ChangeFeed {
@@ -55,6 +58,7 @@ impl ChangeFeed {
         Ok(Self {
             file_name: position.file.name.as_str().into(),
             feed: Feed::new(Rc::clone(&window), position.file, position.offset),
+            unchecked: Some(setup.schemas.clone()),
             stream: Stream::new(setup, start, position.progress),
             window,
             has_paused: true,
@@ -79,6 +83,13 @@ impl ChangeFeed {
                 change::Step::ReadFrom(_) | change::Step::Read => {}
             }
             if !self.read().await? {
+                if self
+                    .unchecked
+                    .take_if(|schemas| schemas.is_seeded())
+                    .is_some()
+                {
+                    self.stream.check_rules();
+                }
                 return Ok(Advance::Idle);
             }
         }

@@ -1,5 +1,6 @@
 //! Decides which columns of a table a subscription receives.
 
+use std::collections::HashSet;
 use std::str::FromStr;
 
 use super::tables::base_tables;
@@ -88,6 +89,25 @@ struct Rule<'a> {
 }
 
 impl ColumnRules {
+    pub fn is_empty(&self) -> bool {
+        self.include.is_empty() && self.exclude.is_empty()
+    }
+
+    /// The tables that have lists and are not among `names`.
+    pub fn tables_besides(&self, names: &[TableName]) -> impl Iterator<Item = &String> {
+        let keys: HashSet<_> = names
+            .iter()
+            .map(|name| key(&name.database, &name.table))
+            .collect();
+        let listed = self
+            .include
+            .0
+            .iter()
+            .chain(&self.exclude.0)
+            .map(|(table, _)| table);
+        listed.filter(move |table| !keys.contains(*table))
+    }
+
     /// A warning about the first table that has both kinds of list.
     pub fn overlap(&self) -> Option<String> {
         let mut tables = self.exclude.0.iter().map(|(table, _)| table);
@@ -102,7 +122,7 @@ impl ColumnRules {
         let mut rules = Vec::new();
         for name in names {
             for table in std::iter::once(&*name.table).chain(base_tables(&name.table)) {
-                let key = format!("{}.{table}", name.database).to_lowercase();
+                let key = key(&name.database, table);
                 let included = self.include.get(&key).map(|columns| (true, columns));
                 let found = included.or(self.exclude.get(&key).map(|columns| (false, columns)));
                 rules.extend(found.map(|(includes, columns)| Rule { includes, columns }));
@@ -114,6 +134,10 @@ impl ColumnRules {
     pub fn of_table(&self, table: &Table) -> TableColumnRules<'_> {
         self.of(std::iter::once(&table.name).chain(&table.former_names))
     }
+}
+
+fn key(database: &str, table: &str) -> String {
+    format!("{database}.{table}").to_lowercase()
 }
 
 impl TableColumnRules<'_> {

@@ -103,6 +103,11 @@ def test_skip_rules_and_where():
     assert "at character" in failure("--where", "entry.header.nosuch == 1", *TRANSACTIONS)
 
 
+def test_a_column_rule_for_no_table_gets_a_warning():
+    done = run_tail("--exclude-columns", "shop.order:qty,shop.orders:qty", *TRANSACTIONS)
+    assert re.findall(rb"a column rule names ([\w.]+)", done.stderr) == [b"shop.order"]
+
+
 def test_gtid_sources():
     files, other = binlogs("transactions/canal-mysql-8.4-gtid"), "aaaaaaaa-aaaa-aaaa-aaaa-aaaaaaaaaaaa"
     assert [it["sql"] for it in flat("--include-gtid-sources", other, *files)] == ["create database warmup"]

@@ -106,6 +106,10 @@ impl Selector {
         &self.setup.rules
     }
 
+    pub fn check_rules(&self, at: LogOffset) {
+        (self.tables).check_rules(&self.rules().columns, &self.setup.schemas, at);
+    }
+
     /// Starts on the transaction from `resume.at` to `end`. With `is_two_phase` that is an XA
     /// COMMIT, and the events of its prepare come first.
     pub fn begin(

@@ -5,7 +5,7 @@ use crate::binlog::event::Kind;
 use crate::binlog::progress::xid_key;
 use crate::binlog::query::{Control, Query, plain_dialect, statement_text};
 use crate::change::rules::Skip;
-use crate::change::statement::{self, EventType, Judge, Role, Statement};
+use crate::change::statement::{self, EventType, Judge, Role, Standing, Statement};
 use crate::change::{Place, Token};
 
 /// Bounds the variables that wait for their statement.
@@ -43,12 +43,16 @@ impl Selector {
             Some(Control::Rollback | Control::XaRollback(_)) => None,
             None if self.is_behind() => None,
             None => {
-                let is_undone = self.is_undone();
+                let standing = match (self.is_undone(), self.delivery.is_open) {
+                    (true, _) => Standing::Undone,
+                    (false, true) => Standing::Inside,
+                    (false, false) => Standing::Alone,
+                };
                 let mut judge = Judge {
                     setup: &mut self.setup,
                     at: here.at(),
                 };
-                judge.statement(&query, batch.format(), is_undone)?
+                judge.statement(&query, batch.format(), standing)?
             }
         };
         let context = std::mem::take(&mut self.delivery.context);

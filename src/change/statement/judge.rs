@@ -21,6 +21,15 @@ pub struct Judge<'a> {
     pub at: LogOffset,
 }
 
+/// A statement's part in its transaction.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Standing {
+    Alone,
+    /// After BEGIN, where whatever is not DDL changes data.
+    Inside,
+    Undone,
+}
+
 /// A statement's bytes and how to read them.
 #[derive(Clone, Copy)]
 struct Logged<'a> {
@@ -42,7 +51,7 @@ impl Judge<'_> {
         &mut self,
         query: &Query<'_>,
         format: &Format,
-        is_undone: bool,
+        standing: Standing,
     ) -> Result<Option<Statement>, String> {
         let text = query.text().map_err(|cause| cause.to_string())?;
         let logged = Logged {
@@ -54,7 +63,11 @@ impl Judge<'_> {
         let parsed = sql::classify(&text, &entry.default_database, logged.dialect);
         let passes = match &parsed {
             sql::Statement::Transaction => false,
-            sql::Statement::Data { .. } | sql::Statement::Call if is_undone => false,
+            sql::Statement::Data { .. } | sql::Statement::Call | sql::Statement::Unknown
+                if standing == Standing::Undone =>
+            {
+                false
+            }
             sql::Statement::Instance => self.setup.tables.takes_all(),
             sql::Statement::System(table) => self.passes(table)?,
             sql::Statement::Database { name, .. } => {
@@ -68,26 +81,21 @@ impl Judge<'_> {
             sql::Statement::Definition(_) => self.definition(&parsed, logged, &mut entry)?,
             sql::Statement::List(list) => self.list(list, logged, &mut entry)?,
             sql::Statement::Data { .. } => self.data(&parsed, logged, &mut entry)?,
-            sql::Statement::Call => {
+            sql::Statement::Unknown if standing == Standing::Alone => self.unknown(&entry)?,
+            sql::Statement::Call | sql::Statement::Unknown => {
                 entry.role = Role::Data;
                 if !self.hides_nothing() {
                     return Err(needs_rows(&entry, "the filter cannot tell its tables"));
                 }
                 true
             }
-            sql::Statement::Unknown
-                if self.hides_nothing() || entry.is_skipped(&self.setup.rules) =>
-            {
-                true
-            }
-            sql::Statement::Unknown => {
-                return Err(
-                    "the filter cannot tell which tables a statement touches; match it \
-                            with skip_ddl, or start after it"
-                        .into(),
-                );
-            }
         };
+        if passes && entry.role == Role::Data && entry.sql.contains(char::REPLACEMENT_CHARACTER) {
+            let offset = self.at.offset;
+            tracing::warn!(
+                "the statement at offset {offset} holds bytes that are not text, and they are lost; set binlog_format=ROW on the source"
+            );
+        }
         Ok(passes.then_some(entry))
     }
 
@@ -109,6 +117,25 @@ impl Judge<'_> {
 
     pub fn has_all_columns(&self, name: &TableName) -> bool {
         !has_column_rules(&self.setup.rules, &self.setup.schemas, self.at, name)
+    }
+
+    fn unknown(&self, entry: &Statement) -> Result<bool, String> {
+        if entry.is_skipped(&self.setup.rules) {
+            return Ok(false);
+        }
+        if !self.hides_nothing() {
+            let cause = "the filter cannot tell which tables a statement touches";
+            return Err(format!(
+                "{cause}; match it with skip_ddl, or start after it"
+            ));
+        }
+        if self.setup.needs.rows_only {
+            let offset = self.at.offset;
+            tracing::warn!(
+                "the statement at offset {offset} is not understood, so it changes no table here"
+            );
+        }
+        Ok(true)
     }
 
     fn definition(
@@ -307,8 +334,7 @@ impl Judge<'_> {
     }
 
     fn hides_nothing(&self) -> bool {
-        let columns = &self.setup.rules.columns;
-        self.setup.tables.takes_all() && columns.include.is_empty() && columns.exclude.is_empty()
+        self.setup.tables.takes_all() && self.setup.rules.columns.is_empty()
     }
 
     fn all_pass_whole(&mut self, tables: &[ObjectName]) -> Result<bool, String> {

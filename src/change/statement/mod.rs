@@ -5,7 +5,7 @@ mod variable;
 
 use std::sync::Arc;
 
-pub(super) use self::judge::Judge;
+pub(super) use self::judge::{Judge, Standing};
 pub(super) use self::variable::variable;
 use super::rules::{ChangeRules, Skip};
 use crate::binlog::rows::Operation;

@@ -47,7 +47,10 @@ pub fn print(paths: &[PathBuf], setup: Setup, printer: &mut Printer) -> Result<(
         let batch = loop {
             match input.read()? {
                 Some(batch) => break batch,
-                None if input.number + 1 == paths.len() as u64 => return Ok(()),
+                None if input.number + 1 == paths.len() as u64 => {
+                    stream.check_rules();
+                    return Ok(());
+                }
                 None => input = Input::open(paths, input.number + 1)?,
             }
         };
