@@ -3,7 +3,7 @@ use std::time::Duration;
 
 use super::*;
 use crate::client::url::Secret;
-use crate::source::start::Start;
+use crate::feed::Start;
 
 const EXAMPLE: &str = include_str!("../../conf/binrelay.toml");
 const SOURCE: &str = "[source.main]\nurl = 'mysql://u:hunter2@db'\n";

@@ -1,7 +1,10 @@
 //! Fan-out: batches travel from ingest to each core, and feeds read them from memory or the log.
 
+mod begin;
 mod changes;
+mod cursor;
 mod history;
+mod start;
 mod subscription;
 mod window;
 
@@ -10,7 +13,9 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 pub use changes::{Advance, ChangeFeed};
+pub use cursor::{Cursor, CursorError, Cursors};
 pub use history::Resume;
+pub use start::Start;
 pub use subscription::{ReplicaVisit, Subscription};
 pub use window::{Publisher, Update, Window};
 

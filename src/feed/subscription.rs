@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 use serde::{Deserialize, Serialize};
 
 use super::history::{FilterHistory, Resume};
+use super::start::Start;
 use crate::binlog::progress::LogOffset;
 use crate::client::ServerEnd;
 use crate::filter::TableRules;
@@ -68,6 +69,12 @@ impl Subscription {
             end: end.clone(),
         };
         self.update(|stored| _ = stored.latest.get_or_insert(latest))
+    }
+
+    /// Where `start` lies in the log; `None` until the source is met and the log has got there.
+    pub fn find(&self, start: &Start) -> Result<Option<LogOffset>, StoreError> {
+        let latest = lock(&self.stored).latest.clone();
+        latest.map_or(Ok(None), |latest| start.find(&self.log, &latest.end))
     }
 
     /// Must return before the replica is sent anything from `first` on.

@@ -1,4 +1,4 @@
-//! Syncs a log and its schema history, and applies its retention, away from ingest.
+//! Syncs a log, its schema history and its cursors, and applies its retention, away from ingest.
 
 use std::io;
 use std::sync::Arc;
@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use crossbeam::channel::{self, Sender};
 
+use crate::feed::Cursors;
 use crate::source::SourceSettings;
 use crate::store::{Log, Retention, SchemaJournal, StoreError};
 
@@ -28,12 +29,14 @@ impl Keeper {
         source: &SourceSettings,
         log: Arc<Log>,
         schema: Arc<SchemaJournal>,
+        cursors: Arc<Cursors>,
     ) -> io::Result<Self> {
         let (calls, called) = channel::bounded(1);
         let name = source.name.clone();
         let limits = Retention {
             size: source.retain_size,
             age: source.retain_age,
+            first_wanted: None,
         };
         let thread = std::thread::Builder::new()
             .name("keeper".into())
@@ -41,7 +44,7 @@ impl Keeper {
                 let mut reported = None;
                 loop {
                     let call = called.recv_timeout(INTERVAL);
-                    let failure = keep(&name, &log, &schema, limits)
+                    let failure = keep(&name, &log, &schema, &cursors, limits)
                         .err()
                         .map(|error| error.to_string());
                     if let Some(message) = failure.as_ref().filter(|_| failure != reported) {
@@ -77,11 +80,14 @@ fn keep(
     source: &str,
     log: &Log,
     schema: &SchemaJournal,
-    limits: Retention,
+    cursors: &Cursors,
+    mut limits: Retention,
 ) -> Result<(), StoreError> {
     // A file's DDL is saved before the file goes. Retention runs even if that fails, since it may
     // be what makes room on a full disk.
     let saved = log.sync().and_then(|synced| schema.save(synced));
+    let saved = saved.and_then(|()| cursors.save());
+    limits.first_wanted = cursors.first_needed_file(limits.size);
     for file in log.retain(limits)? {
         tracing::info!("source {source}: retention removed {}", file.name);
     }

@@ -11,7 +11,9 @@ use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
-use crate::feed::{Publisher, Subscription};
+use jiff::tz::TimeZone;
+
+use crate::feed::{Cursors, Publisher, Subscription};
 use crate::filter::{PatternError, TableFilter};
 use crate::runtime::{self, Postbox, tls};
 use crate::serve::{Catalog, ServedSource, ServedSubscription};
@@ -42,8 +44,9 @@ pub struct Relay {
     // The parts stop in the order of these fields.
     _acceptors: Vec<accept::Acceptor>,
     ingests: Vec<Worker>,
-    _keepers: Vec<Keeper>,
     cores: Vec<Worker>,
+    // After all that moves a cursor.
+    _keepers: Vec<Keeper>,
     _data_dir: DataDir,
 }
 
@@ -71,7 +74,21 @@ impl Relay {
         let writers = (settings.sources.iter())
             .map(|source| LogWriter::open(&data_dir.source_folder(&source.name)))
             .collect::<Result<Vec<_>, _>>()?;
-        let catalog = Arc::new(catalog(settings, &data_dir, &writers, asks_sources)?);
+        let followers = (writers.iter())
+            .map(|writer| SchemaFollower::open(writer.log()))
+            .collect::<Result<Vec<_>, _>>()?;
+        let sources = (0..writers.len())
+            .map(|index| {
+                served(
+                    settings,
+                    index,
+                    &writers[index],
+                    &followers[index],
+                    asks_sources,
+                )
+            })
+            .collect::<Result<_, _>>()?;
+        let catalog = Arc::new(catalog(settings, &data_dir, sources)?);
 
         let core_count = (settings.threads)
             .unwrap_or_else(|| std::thread::available_parallelism().map_or(1, Into::into));
@@ -85,13 +102,14 @@ impl Relay {
             .collect::<io::Result<_>>()?;
 
         let (mut ingests, mut keepers) = (Vec::new(), Vec::new());
-        for (index, (writer, publisher)) in writers.into_iter().zip(publishers).enumerate() {
+        let parts = writers.into_iter().zip(publishers).zip(followers);
+        for (index, ((writer, publisher), schema)) in parts.enumerate() {
             let source = &settings.sources[index];
-            let schema = SchemaFollower::open(writer.log())?;
             let keeper = Keeper::start(
                 source,
                 Arc::clone(writer.log()),
                 Arc::clone(schema.journal()),
+                Arc::clone(&catalog.sources[index].cursors),
             )?;
             let ingest = Ingest {
                 settings: source.clone(),
@@ -160,19 +178,32 @@ fn listen(settings: &Settings) -> Result<Vec<(TcpListener, usize)>, StartError> 
     std::iter::once(shared).chain(own).map(bind).collect()
 }
 
+fn served(
+    settings: &Settings,
+    index: usize,
+    writer: &LogWriter,
+    schema: &SchemaFollower,
+    is_asked: bool,
+) -> Result<ServedSource, StoreError> {
+    let source = &settings.sources[index];
+    let subscriptions: Vec<_> = (settings.subscriptions.iter())
+        .filter(|subscription| subscription.source == index)
+        .map(|subscription| subscription.name.as_str())
+        .collect();
+    Ok(ServedSource {
+        name: source.name.clone(),
+        url: is_asked.then(|| source.url.clone()),
+        log: Arc::clone(writer.log()),
+        schemas: schema.journal().schemas().clone(),
+        cursors: Arc::new(Cursors::open(Arc::clone(writer.log()), &subscriptions)?),
+    })
+}
+
 fn catalog(
     settings: &Settings,
     data_dir: &DataDir,
-    writers: &[LogWriter],
-    asks_sources: bool,
+    sources: Vec<ServedSource>,
 ) -> Result<Catalog, StartError> {
-    let sources: Vec<_> = (settings.sources.iter().zip(writers))
-        .map(|(source, writer)| ServedSource {
-            name: source.name.clone(),
-            url: asks_sources.then(|| source.url.clone()),
-            log: Arc::clone(writer.log()),
-        })
-        .collect();
     let mut subscriptions = std::collections::HashMap::new();
     for (index, subscription) in settings.subscriptions.iter().enumerate() {
         let (name, source) = (&subscription.name, &sources[subscription.source]);
@@ -184,6 +215,8 @@ fn catalog(
             source: subscription.source,
             password: subscription.password.clone(),
             changes: Arc::clone(&subscription.changes),
+            time_zone: subscription.time_zone.clone().unwrap_or(TimeZone::UTC),
+            start: subscription.start.clone(),
             stored: Arc::new(stored),
         };
         subscriptions.insert(name.clone(), Arc::new(served));

@@ -8,9 +8,9 @@ use jiff::tz::TimeZone;
 
 use crate::change::rules::ChangeRules;
 use crate::client::url::Secret;
+use crate::feed::Start;
 use crate::filter::TableRules;
 pub use crate::source::SourceSettings;
-use crate::source::start::Start;
 
 #[derive(Debug, Clone)]
 pub struct Settings {

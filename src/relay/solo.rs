@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::keeper::Keeper;
 use super::{StartError, Worker};
-use crate::feed::{Publisher, Update};
+use crate::feed::{Cursors, Publisher, Update};
 use crate::runtime::Mailbox;
 use crate::schema::Schemas;
 use crate::source::{Ingest, Intake, SchemaFollower, SourceSettings};
@@ -32,7 +32,13 @@ impl Solo {
         let log = Arc::clone(writer.log());
         let schema = SchemaFollower::open(&log)?;
         let schemas = schema.journal().schemas().clone();
-        let keeper = Keeper::start(source, Arc::clone(&log), Arc::clone(schema.journal()))?;
+        let cursors = Arc::new(Cursors::open(Arc::clone(&log), &[])?);
+        let keeper = Keeper::start(
+            source,
+            Arc::clone(&log),
+            Arc::clone(schema.journal()),
+            cursors,
+        )?;
         let mut publisher = Publisher::default();
         let updates = publisher.add_core()?;
         let ingest = Ingest {

@@ -7,11 +7,14 @@ use std::collections::HashMap;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use jiff::tz::TimeZone;
+
 use crate::change::rules::ChangeRules;
 use crate::client::url::{Secret, ServerUrl};
-use crate::feed::{Subscription, Window};
+use crate::feed::{Cursors, Start, Subscription, Window};
 use crate::filter::Matcher;
 use crate::runtime::tls::Acceptor;
+use crate::schema::Schemas;
 use crate::store::{Log, RelayIdentity};
 
 /// What all cores serve.
@@ -28,6 +31,8 @@ pub struct ServedSource {
     /// Where to ask whether a position that the log lacks is still to come.
     pub url: Option<ServerUrl>,
     pub log: Arc<Log>,
+    pub schemas: Schemas,
+    pub cursors: Arc<Cursors>,
 }
 
 pub struct ServedSubscription {
@@ -38,6 +43,9 @@ pub struct ServedSubscription {
     pub source: usize,
     pub password: Option<Secret>,
     pub changes: Arc<ChangeRules>,
+    pub time_zone: TimeZone,
+    /// Where a new cursor begins.
+    pub start: Start,
     pub stored: Arc<Subscription>,
 }
 

@@ -1,9 +1,9 @@
 //! Finds the source's file that contains `start`.
 
 use super::follow::FileHead;
-use super::start::Start;
 use super::{IngestError, SourceSettings};
 use crate::client::Connection;
+use crate::feed::Start;
 
 pub async fn first_file(
     connection: &mut Connection,

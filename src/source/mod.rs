@@ -1,13 +1,11 @@
 //! Ingest: follows one server's binlog into its log, for as long as the relay runs.
 
-mod begin;
 mod follow;
 mod intake;
 mod locate;
 pub mod sample;
 mod schema;
 mod settings;
-pub mod start;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;

@@ -3,8 +3,8 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use super::start::Start;
 use crate::client::url::ServerUrl;
+use crate::feed::Start;
 
 #[derive(Debug, Clone)]
 pub struct SourceSettings {

@@ -17,6 +17,8 @@ const MANIFEST_NAME: &str = "log.state";
 pub struct Retention {
     pub size: u64,
     pub age: Duration,
+    /// Age alone removes neither this file nor a later one.
+    pub first_wanted: Option<u64>,
 }
 
 /// Readers come here to start and to change files; batches reach them without a lock.
@@ -207,7 +209,8 @@ impl Log {
             let Some(sealed) = file.sealed.get() else {
                 return false;
             };
-            let too_old = now.saturating_sub(sealed.time) > limits.age.as_secs();
+            let too_old = now.saturating_sub(sealed.time) > limits.age.as_secs()
+                && limits.first_wanted.is_none_or(|first| file.number < first);
             let too_large = size > limits.size;
             size -= sealed.len;
             (too_old || too_large) && first_needed.is_none_or(|needed| file.number < needed)

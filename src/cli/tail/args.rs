@@ -11,12 +11,12 @@ use crate::change::format::debezium::DecimalMode;
 use crate::change::format::{Format, FormatOptions};
 use crate::change::rules::{self, ChangeRules, DdlPattern, OnUnknownTable, Skip};
 use crate::config;
+use crate::feed::Start;
 use crate::filter::columns::{ColumnLists, ColumnRules};
 use crate::filter::expression::Expression;
 use crate::filter::{RuleKind, TableRules};
 use crate::relay::settings::SubscriptionSettings;
 use crate::source::SourceSettings;
-use crate::source::start::Start;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -10,10 +10,10 @@ use crate::binlog::progress::LogOffset;
 use crate::change::{Setup, Token};
 use crate::cli::run::stop_requests;
 use crate::client::ServerEnd;
+use crate::feed::Start;
 use crate::feed::{Advance, ChangeFeed, Window};
 use crate::relay::Solo;
 use crate::runtime;
-use crate::source::start::Start;
 use crate::source::{self, SourceSettings};
 use crate::store::Log;
 

@@ -25,8 +25,7 @@ impl Start {
         // A search that runs into the end of a log that is still filling has found nothing.
         let is_open_ended = matches!(self, Self::After(_) | Self::Time(_))
             && found >= Some(end.log_offset())
-            && find_offset(log, &latest.file, latest.offset)?
-                .is_none_or(|latest| Some(latest) > found);
+            && !has_reached(log, latest);
         Ok(found.filter(|_| !is_open_ended))
     }
 }
@@ -37,6 +36,20 @@ fn find_offset(log: &Log, name: &str, offset: u64) -> Result<Option<LogOffset>, 
         Some(file) if file.sealed_len().is_some() || log.readable_len(file) >= offset => {
             Ok(Some(log.seek_offset(file, offset)?.0.log_offset()))
         }
+        None if precedes(log, name) => Err(StoreError::Removed(name.to_owned())),
         _ => Ok(None),
     }
+}
+
+fn has_reached(log: &Log, end: &ServerEnd) -> bool {
+    match log.files().iter().rfind(|file| file.name == end.file) {
+        Some(file) => log.readable_len(file) >= end.offset,
+        None => precedes(log, &end.file),
+    }
+}
+
+/// Whether a file that the log lacks will never come, since the log has a later one.
+fn precedes(log: &Log, name: &str) -> bool {
+    let number = |name: &str| name.rsplit_once('.')?.1.parse::<u64>().ok();
+    (log.files().last()).is_some_and(|last| number(name) < number(&last.name))
 }

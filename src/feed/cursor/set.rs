@@ -1,0 +1,201 @@
+//! All cursors of one source: loading, saving, and what they ask of retention.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+
+use super::stored::{Record, Stored, StoredPosition};
+use super::{Cursor, CursorState};
+use crate::change::Token;
+use crate::store::{Log, StoreError, control, lock};
+
+const FILE_NAME: &str = "cursors.state";
+
+/// A subscription's name and a cursor's.
+type Key = (String, String);
+
+pub struct Cursors {
+    path: PathBuf,
+    log: Arc<Log>,
+    /// Those of the configured subscriptions. Never held during I/O.
+    open: Mutex<BTreeMap<Key, Arc<Cursor>>>,
+    /// The file's contents. Cursors of other subscriptions stay in it, and hold back no file.
+    saved: Mutex<Stored>,
+    reported: Mutex<BTreeMap<Key, Danger>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Danger {
+    Near,
+    Overtaken,
+}
+
+impl Cursors {
+    /// Blocks. The log must have found its end.
+    pub fn open(log: Arc<Log>, subscriptions: &[&str]) -> Result<Self, StoreError> {
+        let path = log.folder().join(FILE_NAME);
+        let stored: Stored = control::load(&path)?.unwrap_or_default();
+        let cursors = Self {
+            path,
+            log,
+            open: Mutex::default(),
+            saved: Mutex::new(stored.clone()),
+            reported: Mutex::default(),
+        };
+        for (subscription, records) in stored.subscriptions {
+            if subscriptions.contains(&subscription.as_str()) {
+                for (name, record) in records {
+                    cursors.restore(&subscription, &name, record)?;
+                }
+            }
+        }
+        Ok(cursors)
+    }
+
+    fn restore(&self, subscription: &str, name: &str, saved: Record) -> Result<(), StoreError> {
+        let cursor = self.cursor(subscription, name);
+        if let Some(position) = (saved.position.as_ref()).filter(|it| it.contradicts(&self.log)) {
+            return Err(StoreError::DamagedState {
+                path: self.path.clone(),
+                cause: format!("cursor {} is at {position} of another log", cursor.label),
+            });
+        }
+        *lock(&cursor.state) = CursorState {
+            token: saved.position.as_ref().map(|position| position.token),
+            filter: saved.filter.clone(),
+            saved,
+        };
+        Ok(())
+    }
+
+    /// Makes the cursor if it is new.
+    pub fn cursor(&self, subscription: &str, name: &str) -> Arc<Cursor> {
+        let mut open = lock(&self.open);
+        let cursor = open.entry((subscription.to_owned(), name.to_owned()));
+        Arc::clone(cursor.or_insert_with(|| {
+            Arc::new(Cursor {
+                label: format!("{subscription}/{name}"),
+                log: Arc::clone(&self.log),
+                state: Mutex::default(),
+            })
+        }))
+    }
+
+    /// The names of a subscription's cursors.
+    pub fn names(&self, subscription: &str) -> Vec<String> {
+        let open = lock(&self.open);
+        let keys = open.keys().filter(|(owner, _)| owner == subscription);
+        keys.map(|(_, name)| name.clone()).collect()
+    }
+
+    fn all(&self) -> Vec<(Key, Arc<Cursor>)> {
+        lock(&self.open).clone().into_iter().collect()
+    }
+
+    /// Saves the cursors that have moved, after syncing the log that they point into. Blocks.
+    pub fn save(&self) -> Result<(), StoreError> {
+        let mut saved = lock(&self.saved);
+        let mut positions = BTreeMap::new();
+        let mut changed = Vec::new();
+        for (key, cursor) in self.all() {
+            let state = lock(&cursor.state).clone();
+            let record = Record {
+                position: self.position_of(&state, &mut positions),
+                filter: state.filter,
+            };
+            if record != state.saved {
+                changed.push((key, cursor, record));
+            }
+        }
+        if changed.is_empty() {
+            return Ok(());
+        }
+        let mut stored = saved.clone();
+        for ((subscription, name), _, record) in &changed {
+            let records = stored.subscriptions.entry(subscription.clone());
+            records.or_default().insert(name.clone(), record.clone());
+        }
+        self.log.sync()?;
+        control::save(&self.path, &stored)?;
+        *saved = stored;
+        for (_, cursor, record) in changed {
+            if let Some(position) = &record.position {
+                cursor.confirm(position.token);
+            }
+            lock(&cursor.state).saved = record;
+        }
+        Ok(())
+    }
+
+    /// What to store for a cursor. Readers at one place share a look-up through `known`.
+    fn position_of(
+        &self,
+        state: &CursorState,
+        known: &mut BTreeMap<Token, Option<StoredPosition>>,
+    ) -> Option<StoredPosition> {
+        let (token, saved) = (state.token?, &state.saved.position);
+        let look_up = || {
+            // One unreadable place must not keep the other cursors from being saved.
+            StoredPosition::look_up(&self.log, token)
+                .inspect_err(|error| tracing::error!("a cursor cannot be saved: {error}"))
+                .ok()?
+        };
+        let mut position = match saved {
+            Some(saved) if saved.token == token => saved.clone(),
+            _ => (known.entry(token).or_insert_with(look_up).clone()).or_else(|| saved.clone())?,
+        };
+        while let Some(later) = position.in_next_file(&self.log) {
+            position = later;
+        }
+        Some(position)
+    }
+
+    /// The first file that a cursor needs, also after a crash. Warns of each cursor that is about
+    /// to lose it to `size_limit`, and of each that has.
+    pub fn first_needed_file(&self, size_limit: u64) -> Option<u64> {
+        let files = self.log.files();
+        let lens: Vec<_> = files.iter().map(|it| self.log.readable_len(it)).collect();
+        let mut first = None;
+        for (key, cursor) in self.all() {
+            let state = lock(&cursor.state).clone();
+            let saved = state.saved.position.as_ref();
+            let Some(needed) =
+                saved.map_or(state.first_needed_file(), |it| Some(it.first_needed_file))
+            else {
+                continue;
+            };
+            let kept = files.iter().position(|file| file.number == needed);
+            let behind = kept.map(|index| lens[index..].iter().sum::<u64>());
+            self.report(key, &cursor, behind, size_limit);
+            if kept.is_some() {
+                first = Some(needed.min(first.unwrap_or(needed)));
+            }
+        }
+        first
+    }
+
+    /// `behind` is the size of the files that the cursor needs, or `None` if some are gone.
+    fn report(&self, key: Key, cursor: &Cursor, behind: Option<u64>, size_limit: u64) {
+        let mut reported = lock(&self.reported);
+        let known = reported.get(&key).copied();
+        match behind {
+            None if known == Some(Danger::Overtaken) => {}
+            None => {
+                if let Err(error) = cursor.check_retained() {
+                    tracing::error!("{error}");
+                    reported.insert(key, Danger::Overtaken);
+                }
+            }
+            Some(behind) if behind > size_limit / 4 * 3 && known.is_none() => {
+                tracing::warn!(
+                    "cursor {} needs {behind} bytes of log, and loses changes beyond `retain_size`, \
+                     {size_limit} bytes; let its reader catch up, or raise `retain_size`",
+                    cursor.label
+                );
+                reported.insert(key, Danger::Near);
+            }
+            Some(behind) if behind < size_limit / 2 => _ = reported.remove(&key),
+            Some(_) => {}
+        }
+    }
+}

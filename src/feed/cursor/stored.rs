@@ -1,0 +1,94 @@
+//! `cursors.state`: every cursor of one source.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::binlog::gtid::GtidSet;
+use crate::change::Token;
+use crate::store::control::State;
+use crate::store::{Log, Position, StoreError};
+
+/// By subscription, then by the cursor's name. One file, so that a round costs one sync.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Stored {
+    pub subscriptions: BTreeMap<String, BTreeMap<String, Record>>,
+}
+
+impl State for Stored {
+    const KIND: &str = "cursors";
+    const VERSION: u32 = 1;
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Record {
+    pub position: Option<StoredPosition>,
+    pub filter: Option<String>,
+}
+
+/// A token, with all that identifies the start of its transaction outside this log.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct StoredPosition {
+    pub token: Token,
+    pub timeline: u32,
+    pub file: String,
+    pub gtids: GtidSet,
+    pub transactions: u64,
+    /// The token's file, or an earlier one that prepared an XA transaction that is still open there.
+    pub first_needed_file: u64,
+}
+
+impl StoredPosition {
+    /// `None` if retention has removed the token's file.
+    pub fn look_up(log: &Log, token: Token) -> Result<Option<Self>, StoreError> {
+        let Some(file) = log.file(token.at.file) else {
+            return Ok(None);
+        };
+        let (position, _) = log.seek_offset(&file, token.at.offset)?;
+        Ok(Some(Self::new(token, position)))
+    }
+
+    fn new(token: Token, Position { file, progress, .. }: Position) -> Self {
+        let prepares = progress.prepared.values().map(|xa| xa.at.file);
+        Self {
+            token,
+            timeline: file.timeline,
+            file: file.name.clone(),
+            first_needed_file: prepares.min().unwrap_or(file.number),
+            gtids: progress.gtids,
+            transactions: progress.transactions,
+        }
+    }
+
+    /// The start of the next file, if no transaction lies before it. This lets a file go that an
+    /// idle reader has finished.
+    pub fn in_next_file(&self, log: &Log) -> Option<Self> {
+        let file = log.file(self.token.at.file + 1)?;
+        (file.before.transactions == self.transactions).then(|| {
+            let (offset, progress) = (file.body_start(), file.before.clone());
+            let position = Position {
+                file,
+                offset,
+                progress,
+            };
+            Self::new(Token::before(position.log_offset()), position)
+        })
+    }
+
+    /// Whether the log has another file under the token's number, or ends before it.
+    pub fn contradicts(&self, log: &Log) -> bool {
+        let is_other = (log.file(self.token.at.file))
+            .is_some_and(|file| (file.timeline, &file.name) != (self.timeline, &self.file));
+        is_other
+            || log
+                .end()
+                .is_none_or(|end| end.file.number < self.token.at.file)
+    }
+}
+
+impl fmt::Display for StoredPosition {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.file, self.token.at.offset)
+    }
+}
