@@ -108,15 +108,22 @@ fn position(folder: &Path, text: &str) -> Result<LogOffset, Box<dyn Error>> {
 fn reload(folder: &Path, tables: Vec<TableName>) -> Outcome {
     let request = ReloadRequest { tables };
     let (file, started) = (request.leave(folder)?, Instant::now());
-    while file.exists() {
+    // A locked table, or one of very many, is left for a later round.
+    let is_asked = |name: &TableName| request.tables.is_empty() || request.tables.contains(name);
+    while file.exists()
+        || SchemaJournal::inspect(folder)?
+            .wanted(usize::MAX)
+            .iter()
+            .any(is_asked)
+    {
         if started.elapsed() > RELOAD_TIME_MAX {
             return Err(
-                "the relay has not answered; the request stays, and it will act on it once \
+                "the relay has not finished; the request stays, and it will act on it once \
                         it is running and has caught up with the source"
                     .into(),
             );
         }
-        std::thread::sleep(Duration::from_millis(50));
+        std::thread::sleep(Duration::from_millis(200));
     }
     let prints_columns = !request.tables.is_empty();
     show(folder, NOW, request.tables, prints_columns)

@@ -224,11 +224,11 @@ impl Schemas {
         self.write(|inner| inner.history.enter(record));
     }
 
-    /// Drops the facts that a statement at `since` or later has overtaken. A table that stays
-    /// unknown for that reason remains wanted.
+    /// Drops the facts that say nothing new, or that a statement at `since` or later has overtaken.
+    /// A table that stays unknown for that reason remains wanted.
     pub fn sift(&self, facts: &mut Vec<Fact>, since: LogOffset) {
         let inner = self.read();
-        facts.retain(|fact| !inner.history.has_overtaken(fact, since));
+        facts.retain(|fact| !inner.history.is_stale(fact, since));
     }
 
     pub fn set_source(&self, source: Source) {
@@ -237,6 +237,10 @@ impl Schemas {
 
     pub fn is_seeded(&self) -> bool {
         self.read().history.is_seeded
+    }
+
+    pub fn wants(&self, name: &TableName) -> bool {
+        self.read().history.wanted.contains(name)
     }
 
     /// The first of the tables that the source should be asked about.

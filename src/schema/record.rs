@@ -128,14 +128,19 @@ impl History {
         }
     }
 
-    /// Whether a statement at `since` or later has made the source's answer doubtful.
-    pub(super) fn has_overtaken(&self, fact: &Fact, since: LogOffset) -> bool {
+    /// Whether the fact is known already, or a statement at `since` or later has made it doubtful.
+    pub(super) fn is_stale(&self, fact: &Fact, since: LogOffset) -> bool {
         let changed = |name| {
             self.database(name, Lookup::Exact)
                 .filter(|it| it.defined_at >= Some(since))
         };
         match fact {
             Fact::Database { name, .. } => changed(name).is_some(),
+            Fact::Table {
+                name,
+                finding: Finding::Wanted(_),
+                ..
+            } if self.wanted.contains(name) => true,
             Fact::Table { name, .. } => match self.line(name, NOW, Lookup::Exact) {
                 Some(line) => {
                     let newer = &line.versions[line.begun_by(since)..];

@@ -322,3 +322,22 @@ fn mangled_statements_never_panic_or_break_a_key() {
     }
     assert!(defined > 100, "{defined}");
 }
+
+/// Work that grew with the square of either number would take minutes.
+#[test]
+fn many_tables_and_many_versions_stay_cheap() {
+    let schemas = after("create table busy (a int)");
+    for step in 1..=10_000 {
+        let alter = format!(
+            "alter table busy change {} int",
+            ["b a", "a b"][step as usize % 2]
+        );
+        schemas.enter(&statement(step * 20, &alter, Session::default()));
+        schemas.enter(&Record {
+            at: at(step * 20 + 10),
+            fact: shown(&format!("t{step}"), "z int"),
+        });
+        assert_eq!(labels(&schemas, 25, "busy", 1), "b");
+    }
+    assert_eq!(schemas.names_at(NOW).len(), 10_001);
+}

@@ -1,5 +1,6 @@
 //! Asks the source for definitions, without locks: its binlog position is noted before and after.
 
+use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
 use crate::binlog::table::TableName;
@@ -67,8 +68,8 @@ pub async fn ask(
     if lists {
         list(connection, &mut facts, &mut tables).await?;
     }
-    tables.sort_unstable();
-    tables.dedup();
+    let mut seen = HashSet::new();
+    tables.retain(|name| seen.insert(name.clone()));
     let (deadline, mut met_a_lock) = (Instant::now() + time, false);
     for name in tables {
         let mut finding = None;

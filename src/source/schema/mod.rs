@@ -41,6 +41,8 @@ pub struct SchemaFollower {
     /// Entered, and not yet handed to the journal.
     entered: Vec<Record>,
     awaited: Option<Awaited>,
+    /// The tables that had rows while an answer was awaited. They go first in the next round.
+    active: HashSet<Arc<TableName>>,
     /// The reload requests that have been taken up and whose files are still there.
     taken: HashSet<PathBuf>,
     next_poll: Instant,
@@ -77,6 +79,7 @@ impl SchemaFollower {
             staged: Vec::new(),
             entered: Vec::new(),
             awaited: None,
+            active: HashSet::new(),
             taken: HashSet::new(),
             next_poll: Instant::now(),
             not_before: Instant::now(),
@@ -111,6 +114,9 @@ impl SchemaFollower {
 
     /// Must see each batch before any reader can.
     pub fn observe(&mut self, file: &LogFile, batch: &Batch) {
+        if self.awaited.is_some() && self.active.len() < ROUND_TABLES_MAX {
+            self.active.extend(batch.tables().iter().cloned());
+        }
         let mut boundary = None;
         for entry in batch.entries() {
             if entry.marks.starts_transaction() {
@@ -198,8 +204,12 @@ impl SchemaFollower {
             return None;
         }
         let schemas = self.journal.schemas();
+        let active = self.active.drain().filter(|name| schemas.wants(name));
         let mut question = Question {
-            tables: schemas.wanted(ROUND_TABLES_MAX),
+            tables: active
+                .map(Arc::unwrap_or_clone)
+                .chain(schemas.wanted(ROUND_TABLES_MAX))
+                .collect(),
             lists: !schemas.is_seeded(),
             requests: Vec::new(),
         };
@@ -216,7 +226,7 @@ impl SchemaFollower {
             .filter(|(path, _)| !self.taken.contains(path))
         {
             question.lists |= request.tables.is_empty();
-            question.tables.extend(request.tables);
+            question.tables.splice(..0, request.tables);
             question.requests.push(path);
         }
         if question.tables.is_empty() && !question.lists {
