@@ -113,9 +113,10 @@ class Author:
 
     def _key(self) -> str:
         name = self._maybe(self._pick(*_INDEXES), 0.5)
+        unique = f"UNIQUE {self._maybe('KEY')} {self._maria('IF NOT EXISTS')}"
         return self._pick(
             f"PRIMARY KEY {self._parts()}",
-            f"UNIQUE {self._maybe('KEY')} {self._maria('IF NOT EXISTS')} {name} {self._parts()} {self._maria('USING HASH')}",
+            f"{unique} {name} {self._parts()} {self._maria('USING HASH')}",
             f"CONSTRAINT {name} UNIQUE {self._parts()}",
             f"INDEX {name} {self._maybe('USING BTREE')} {self._parts()}",
             f"KEY {name} (({self._old()} IS NULL))" if self._version in ("8.0", "8.4", "9.6") else "CHECK (1 < 2)",
@@ -126,14 +127,15 @@ class Author:
         elements = [f"{quote(name)} {self._definition()}" for name in self._columns]
         elements += [self._key() for _ in range(self._chance.choice((0, 0, 1, 2)))]
         verb = self._pick("CREATE TABLE", "create table if not exists", f"CREATE {self._maria('OR REPLACE')} TABLE")
-        options = f"{self._maybe(self._charset())} {self._maybe('ENGINE=MyISAM', 0.2)} {self._maria('WITH SYSTEM VERSIONING')}"
-        return f"{verb} {self._new_table()} ({', '.join(elements)}) {options}"
+        options = [self._maybe(self._charset()), self._maybe("ENGINE=MyISAM"), self._maria("WITH SYSTEM VERSIONING")]
+        return f"{verb} {self._new_table()} ({', '.join(elements)}) {' '.join(options)}"
 
     def _clause(self) -> str:
         column, exists = self._maybe("COLUMN"), self._maria("IF EXISTS")
         old = self._any() if exists else self._old()
         place = self._pick("", "", "FIRST", f"AFTER {self._any()}")
         add = f"ADD {column} {self._maria('IF NOT EXISTS')} {self._new()} {self._definition()} {place}"
+        touch = self._pick("SET DEFAULT 1", "DROP DEFAULT", "SET INVISIBLE", "SET VISIBLE")
         rare = self._pick(
             f"ADD ({self._new()} {self._definition()}, {self._new()} {self._definition()})",
             f"CONVERT TO CHARACTER SET {self._pick('DEFAULT', 'binary', *_CHARSETS)}",
@@ -142,7 +144,7 @@ class Author:
             f"RENAME {self._pick('', 'TO', 'AS')} {self._new_table()}",
             f"RENAME INDEX {self._pick(*_INDEXES)} TO {self._pick(*_INDEXES)}",
             f"DROP {self._pick('PRIMARY KEY', f'KEY {exists} {self._pick(*_INDEXES)}')}",
-            f"ALTER {column} {self._any()} {self._pick('SET DEFAULT 1', 'DROP DEFAULT', 'SET INVISIBLE', 'SET VISIBLE')}",
+            f"ALTER {column} {self._any()} {touch}",
             self._pick("ENGINE InnoDB", "COMMENT = 'DROP a'", "FORCE", "ALGORITHM=COPY"),
             self._pick("ADD", "DROP") + " SYSTEM VERSIONING" if self._mariadb else "LOCK = DEFAULT",
         )
@@ -162,4 +164,4 @@ class Author:
         name = self._pick(*DATABASES)
         create = f"CREATE SCHEMA IF NOT EXISTS {name} {self._maybe(self._charset(), 0.7)}"
         alter = f"ALTER DATABASE {name} {self._charset()}"
-        return self._pick(alter, alter, alter, create, create, f"DROP DATABASE {name}; {create}")
+        return self._pick(alter, alter, alter, create, create, f"DROP DATABASE {name}; {create}; USE d1")
