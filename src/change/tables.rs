@@ -247,9 +247,6 @@ pub fn has_column_rules(
     if columns.is_empty() {
         return false;
     }
-    let applying = match schemas.table_at(at, name) {
-        Some(table) => columns.of_table(&table),
-        None => columns.of([name]),
-    };
-    !applying.is_empty()
+    let former_names = schemas.former_names_at(at, name);
+    !columns.of(former_names.iter().chain([name])).is_empty()
 }

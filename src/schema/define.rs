@@ -166,6 +166,10 @@ impl Change<'_> {
         }
     }
 
+    fn is_mysql_8(&self) -> bool {
+        !self.session.mariadb && self.session.server_version >= 80_000
+    }
+
     fn had(&self, column: &str) -> bool {
         self.old.position_of(column).is_some()
     }
@@ -220,13 +224,13 @@ impl Change<'_> {
         }
     }
 
-    /// Beside CONVERT TO, MySQL 8 sizes a TEXT or BLOB by the column that it replaces.
+    /// Beside CONVERT TO, MySQL 8 sizes a TEXT or BLOB below LONG by the column that it replaces.
     fn redefined(&self, clause: &ColumnClause, old: &DataType) -> Column {
         let mut column = self.defined(clause);
         let new = &mut column.data_type;
-        let is_mysql_8 = !self.session.mariadb && self.session.server_version >= 80_000;
-        let is_unsized = new.kind.length_bytes().is_some() && new.length.is_none();
-        if is_mysql_8 && self.conversion.is_some() && is_unsized {
+
+        let is_unsized = matches!(new.kind.length_bytes(), Some(1..=3)) && new.length.is_none();
+        if self.is_mysql_8() && self.conversion.is_some() && is_unsized {
             let width = |data_type: &DataType| data_type.charset.map_or(1, Charset::width);
             let characters = match fit::storage_of(old) {
                 Some(
@@ -270,9 +274,12 @@ impl Change<'_> {
         };
         let bytes = u64::from(data_type.length.unwrap_or(0)) * width;
         let smallest = smallest_to_hold(bytes, data_type.kind);
+        let is_sized = data_type
+            .length
+            .is_some_and(|length| length > 0 || self.is_mysql_8());
         let varchar_max = if self.session.mariadb { 65_532 } else { 65_535 };
         match data_type.kind {
-            TypeKind::Text | TypeKind::Blob if bytes > 0 => data_type.kind = smallest,
+            TypeKind::Text | TypeKind::Blob if is_sized => data_type.kind = smallest,
             TypeKind::Varchar | TypeKind::Varbinary if bytes > varchar_max => {
                 data_type.convert_to(smallest);
                 data_type.length = None;

@@ -91,7 +91,7 @@ pub enum Unlabelled {
 pub struct TableChange {
     /// The name after the statement.
     pub name: TableName,
-    pub renamed_from: Option<TableName>,
+
     pub effect: Effect,
     /// The definition after the statement; `None` if the table is gone or not known.
     pub table: Option<Arc<Table>>,
@@ -181,6 +181,16 @@ impl Schemas {
         let inner = self.read();
         let line = inner.history.line(name, at, history::Lookup::Existing)?;
         line.version_at(at)?.state.table().cloned()
+    }
+
+    /// What the table was called before, which is known even where its definition is not.
+    pub fn former_names_at(&self, at: LogOffset, name: &TableName) -> Vec<TableName> {
+        let inner = self.read();
+        let line = inner.history.line(name, at, history::Lookup::Existing);
+        let version = line.and_then(|line| line.version_at(at));
+        version
+            .map(|it| it.state.lineage().tables)
+            .unwrap_or_default()
     }
 
     /// The tables that exist at `at`, as far as is known.

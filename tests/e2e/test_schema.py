@@ -3,7 +3,7 @@
 import pymysql
 import pytest
 
-from e2e import definitions
+from e2e import changes, definitions
 from e2e.definitions import schema
 from harness.endpoint import Endpoint
 from harness.matrix import matrix
@@ -48,6 +48,20 @@ def test_the_seed_serves_earlier_rows_only_where_no_ddl_lies_between(lab, versio
     too_early = schema(relay, "show", "--at", f"{start.file}:{start.offset}", "shop.orders")
     assert too_early.returncode == 1
     assert f"the statement at {start.file}:" in too_early.stderr
+
+
+def test_rows_from_before_the_seed_are_named_or_refused_and_never_guessed(lab):
+    source = source_with_unlogged_tables(lab, "5.7")
+    source.sql("INSERT INTO shop.orders VALUES (4000000000, '订单')")
+    arguments = ("--start", "earliest", "--no-follow", source.login.url)
+    assert changes.rows(changes.flat(*arguments)) == [("INSERT", {"id": "4000000000", "note": "订单"})]
+
+    altered = source.position()
+    source.sql("ALTER TABLE shop.orders CHANGE note remark VARCHAR(5)")
+    refused = changes.run_tail(*arguments)
+    assert refused.returncode != 0
+    assert f"the statement at {altered.file}:" in refused.stderr.decode()
+    assert b"remark" not in refused.stdout
 
 
 def test_the_history_outlasts_kills_retention_and_its_own_removal(lab):
@@ -145,3 +159,66 @@ def test_session_settings_and_folded_names_are_followed(lab, version):
     relay.stop()
     assert definitions.of_relay(relay, position) == expected
     assert definitions.of_relay(relay) == {}
+
+
+RARE_EVERYWHERE = """
+    CREATE TABLE parent (id INT KEY, code CHAR(2) UNIQUE);
+    CREATE TABLE child (id INT, p INT, FOREIGN KEY (p) REFERENCES parent (id) ON DELETE SET NULL, UNIQUE (id, p));
+    ALTER TABLE child ADD CONSTRAINT fk FOREIGN KEY (id) REFERENCES parent (id), ADD UNIQUE (p);
+    ALTER TABLE child DROP FOREIGN KEY fk, ADD z INT, ORDER BY id, p;
+    CREATE TABLE parts (id INT KEY) PARTITION BY RANGE (id) (PARTITION a VALUES LESS THAN (5) COMMENT 'x');
+    ALTER TABLE parts ADD PARTITION (PARTITION b VALUES LESS THAN (7), PARTITION c VALUES LESS THAN (9));
+    ALTER TABLE parts REORGANIZE PARTITION b, c INTO (PARTITION d VALUES LESS THAN (9));
+    CREATE TABLE plain (LIKE parts);
+    ALTER TABLE plain ADD v INT REMOVE PARTITIONING;
+    ALTER TABLE plain CHANGE v w TEXT PARTITION BY HASH (id) PARTITIONS 2;
+    ALTER TABLE parent DISABLE KEYS;
+    SET sql_mode = '';
+    CREATE TABLE wide (a VARCHAR(20000), b VARBINARY(70000), c BLOB(0), d TEXT(63), e TEXT(64))
+"""
+RARE_IN_MYSQL_8 = """
+    CREATE TABLE shapes (g POINT NOT NULL SRID 0, a INT CHECK (a > 0) NOT ENFORCED, u BLOB DEFAULT (UUID()));
+    ALTER TABLE shapes ADD SPATIAL INDEX s (g), ADD b INT COLUMN_FORMAT DEFAULT STORAGE DISK NOT NULL;
+    ALTER TABLE shapes ALTER INDEX s INVISIBLE, ALTER CHECK shapes_chk_1 ENFORCED;
+    SET sql_generate_invisible_primary_key = ON;
+    CREATE TABLE keyless (a INT)
+"""
+RARE_IN_MARIADB = """
+    CREATE SEQUENCE numbers;
+    CREATE TABLE tickets (n INT DEFAULT NEXT VALUE FOR numbers NOT NULL, m INT DEFAULT (n + 1), t TEXT UNIQUE);
+    ALTER TABLE tickets WAIT 5 ADD x INT, MODIFY x BIGINT FIRST;
+    CREATE TABLE stays (id INT, s DATE NOT NULL, e DATE NOT NULL, PERIOD FOR p (s, e),
+        UNIQUE k (id, p WITHOUT OVERLAPS));
+    CREATE TABLE audit (a INT, s TIMESTAMP(6) AS ROW START, e TIMESTAMP(6) AS ROW END INVISIBLE,
+        PERIOD FOR SYSTEM_TIME (s, e)) WITH SYSTEM VERSIONING;
+    ALTER TABLE parts CONVERT PARTITION d TO TABLE split;
+    CREATE TABLE absorbed LIKE split;
+    ALTER TABLE parts CONVERT TABLE absorbed TO PARTITION e VALUES LESS THAN (20);
+    RENAME TABLE IF EXISTS nothing TO parent;
+    SET STATEMENT lock_wait_timeout = 5 FOR CREATE OR REPLACE UNIQUE INDEX code ON parent (code, id)
+"""
+
+
+@matrix(["8.4", MARIADB], version=VERSIONS)
+def test_rare_syntax_gives_the_same_from_the_log_and_from_the_source(lab, version):
+    source = lab.server(version)
+    source.sql(f"CREATE DATABASE shop; USE shop; {RARE_EVERYWHERE}")
+    if version != "5.7":
+        source.sql(f"USE shop; {RARE_IN_MARIADB if source.is_mariadb else RARE_IN_MYSQL_8}")
+    if source.is_mariadb:
+        source.sql("INSERT INTO shop.tickets (t) VALUES ('long key')")
+        sequence, ticket = changes.rows(changes.flat(*source.binlogs()))
+        assert sequence[1]["next_not_cached_value"] == "1001"
+        assert ticket[1] == {"x": None, "n": "1", "m": "2", "t": "long key"}
+    with source.root.connect() as connection:
+        expected = definitions.of_server(connection)
+    position = source.position()
+    source.rotate()
+    seeded = lab.relay(source, start="latest")
+    wait_until_same(seeded, source)
+
+    source.sql("DROP DATABASE shop")
+    from_log = lab.relay(source)
+    from_log.wait_for(source)
+    from_log.stop()
+    assert definitions.of_relay(from_log, position) == expected

@@ -60,7 +60,8 @@ def write_round(source, connection, chance, statement, name, columns):
         source.set_global(binlog_row_metadata="FULL")
         source.rotate()
     table = quoted(name)
-    generated = {row[0] for row in execute(connection, f"SHOW COLUMNS FROM {table}") if " GENERATED" in row[5]}
+    extras = {row[0]: row[5] for row in execute(connection, f"SHOW COLUMNS FROM {table}")}
+    generated = {name for name, extra in extras.items() if " GENERATED" in extra or "auto_increment" in extra}
     execute(connection, "INSERT INTO marks.begin VALUES (1)")
     table_rows.write(connection, chance, table, [it for it in columns if it.name not in generated])
     execute(connection, "INSERT INTO marks.end VALUES (1)")

@@ -172,6 +172,8 @@ struct Parser<'a> {
     cursor: super::cursor::Cursor<'a>,
     dialect: super::Dialect,
     clauses: Clauses,
+    /// MariaDB's periods, each with its two columns.
+    periods: Vec<(String, Vec<IndexPart>)>,
     /// Set by a type that makes Canal describe the whole table in the server's words.
     respell: bool,
 }

@@ -24,6 +24,7 @@ impl<'a> Parser<'a> {
             cursor,
             dialect,
             clauses: Clauses::default(),
+            periods: Vec::new(),
             respell: false,
         }
     }
@@ -234,6 +235,7 @@ impl<'a> Parser<'a> {
 
     fn finish(&mut self, read: Option<()>) -> Understood<Clauses> {
         read.ok_or_else(|| self.stuck())?;
+        self.expand_periods();
         Ok(std::mem::take(&mut self.clauses))
     }
 

@@ -36,7 +36,8 @@ impl Parser<'_> {
             }
         }
         let kind = match self.cursor.advance()? {
-            word if word.is_any(&["CHECK", "PERIOD"]) => return self.skip_clause(),
+            word if word.is("CHECK") => return self.skip_clause(),
+            word if word.is("PERIOD") => return self.period(),
             word if word.is("PRIMARY") => IndexKind::Primary,
             word if word.is("UNIQUE") => IndexKind::Unique,
             word if word.is("FOREIGN") => IndexKind::Foreign,
@@ -61,6 +62,32 @@ impl Parser<'_> {
             using_hash,
         };
         self.finish_index(index, if_not_exists)
+    }
+
+    fn period(&mut self) -> Option<()> {
+        self.cursor.skip_past("FOR")?;
+        let name = self.cursor.name()?;
+        self.cursor.expect("(")?;
+        let edges = self.list(Self::index_part)?;
+        self.periods.push((name, edges));
+        self.cursor.expect(")")
+    }
+
+    /// A period in a key stands for its end and its start. One from an earlier statement is left to
+    /// fail as an unknown column.
+    pub(super) fn expand_periods(&mut self) {
+        for (name, edges) in &self.periods {
+            let is_period = |part: &mut IndexPart| {
+                part.column
+                    .as_ref()
+                    .is_some_and(|it| it.eq_ignore_ascii_case(name))
+            };
+            for clause in &mut self.clauses.indexes {
+                if clause.index.parts.pop_if(is_period).is_some() {
+                    clause.index.parts.extend(edges.iter().rev().cloned());
+                }
+            }
+        }
     }
 
     /// Takes `USING x` if it is there, and says whether that is HASH.
@@ -94,8 +121,7 @@ impl Parser<'_> {
             prefix: None,
         };
         if !self.cursor.at("(") {
-            // `name WITHOUT OVERLAPS` names a period.
-            part.column = Some(self.cursor.name()?).filter(|_| !self.cursor.at("WITHOUT"));
+            part.column = Some(self.cursor.name()?);
             if self.cursor.eat("(") {
                 part.prefix = Some(self.number()?);
                 self.cursor.expect(")")?;

@@ -1,17 +1,19 @@
 //! What each kind of statement does to the history.
 
+mod alter;
+mod database;
+
 use std::sync::Arc;
 
-use super::history::{Database, History, Lookup, Origin, State, Version};
-use super::lineage::{self, Lineage};
+use super::history::{History, Lookup, Origin, State, Version};
+use super::lineage::Lineage;
 use super::table::Table;
 use super::{Effect, TableChange, define};
 use crate::binlog::progress::LogOffset;
 use crate::binlog::session::Session;
 use crate::binlog::table::TableName;
 use crate::sql::ObjectName;
-use crate::sql::charset::Charset;
-use crate::sql::definition::{AlterTable, Body, CharsetChoice, Ddl, NotUnderstood, Understood};
+use crate::sql::definition::{Body, Ddl, NotUnderstood, Understood};
 
 /// One statement on its way into the history.
 struct Step<'a> {
@@ -112,58 +114,6 @@ impl Step<'_> {
         }
     }
 
-    fn create_database(
-        &mut self,
-        name: String,
-        if_not_exists: bool,
-        charset: Option<CharsetChoice>,
-    ) {
-        let known = self.history.database(&name, Lookup::Exact);
-        let is_new = known.map_or(self.history.is_seeded, |it| it.is_dropped);
-        if !if_not_exists || self.session.has_xid || is_new {
-            let charset = self.database_charset(charset.unwrap_or(CharsetChoice::Inherited));
-            self.history.set_database(Database {
-                name,
-                charset,
-                is_listed: true,
-                is_dropped: false,
-                defined_at: Some(self.at),
-            });
-        }
-    }
-
-    fn alter_database(&mut self, name: String, choice: CharsetChoice) {
-        let known = self.history.database(&name, Lookup::Existing);
-        let database = Database {
-            is_listed: known.is_some_and(|it| it.is_listed),
-            name: known.map_or(name, |it| it.name.clone()),
-            charset: self.database_charset(choice),
-            is_dropped: false,
-            defined_at: Some(self.at),
-        };
-        self.history.set_database(database);
-    }
-
-    fn database_charset(&self, choice: CharsetChoice) -> Option<Charset> {
-        match choice {
-            CharsetChoice::Named(charset) => Some(charset),
-            CharsetChoice::Inherited => Charset::from_collation(self.session.server_collation),
-        }
-    }
-
-    fn drop_database(&mut self, name: String) {
-        for table in self.history.tables_in(&name) {
-            self.set(&table, State::Absent);
-        }
-        self.history.set_database(Database {
-            name,
-            charset: None,
-            is_listed: false,
-            is_dropped: true,
-            defined_at: Some(self.at),
-        });
-    }
-
     fn create(&mut self, name: TableName, if_not_exists: bool, body: Understood<Body>) {
         // A CREATE OR REPLACE that fails has dropped the old table.
         if self.session.has_failed {
@@ -195,7 +145,7 @@ impl Step<'_> {
             }
             Err(cause) => self.not_understood(&cause, Lineage::default()),
         };
-        self.report(&name, None, Effect::Created, &state);
+        self.report(&name, Effect::Created, &state);
         self.set(&name, state);
     }
 
@@ -238,134 +188,9 @@ impl Step<'_> {
         }
     }
 
-    /// Settles what depends on the session. Until MariaDB 10.9, and in MySQL, the DEFAULT in CONVERT
-    /// TO is that of the session's database and not the table's.
-    fn resolved(&self, mut statement: AlterTable) -> AlterTable {
-        let means_session = !self.session.mariadb || self.session.server_version < 100_900;
-        if self.session.has_failed {
-            statement.clauses = Err(NotUnderstood::Failed);
-        } else if let Ok(clauses) = &mut statement.clauses
-            && clauses.convert_to == Some(CharsetChoice::Inherited)
-            && means_session
-        {
-            let charset = match self.database {
-                "" => Charset::from_collation(self.session.server_collation),
-                name => self.history.database_charset(name),
-            };
-            match charset {
-                Some(charset) => clauses.convert_to = Some(CharsetChoice::Named(charset)),
-                None => statement.clauses = Err(NotUnderstood::NoCharset),
-            }
-        }
-        statement
-    }
-
-    fn alter(&mut self, statement: AlterTable) {
-        let written = table_name(statement.name);
-        let renamed_to = statement.renamed_to.map(table_name);
-        if self.is_temporary(&written) {
-            return self.rename_temporary(written, renamed_to);
-        }
-        let (name, latest) = self.history.latest(&written, Lookup::Existing);
-        let old = latest.map_or(State::Absent, |version| version.state);
-        let altered = |table: &Arc<Table>| {
-            let clauses = statement.clauses.as_ref().map_err(Clone::clone)?;
-            let charset = self.history.database_charset(&name.database);
-            let new = define::altered(table, clauses, charset, self.session)?;
-            Ok(if new == **table {
-                table.clone()
-            } else {
-                new.into()
-            })
-        };
-        let lineage = || {
-            let mut lineage = old.lineage();
-            statement
-                .clauses
-                .iter()
-                .for_each(|clauses| lineage.follow(clauses));
-            lineage
-        };
-        let state = match &old {
-            State::Defined(table) => altered(table).map_or_else(
-                |cause| self.not_understood(&cause, lineage()),
-                State::Defined,
-            ),
-            State::Unknown { reason, .. } => State::Unknown {
-                reason: reason.clone(),
-                lineage: lineage(),
-            },
-            State::Absent => self.unknown("altered it before its definition was known", lineage()),
-        };
-        match renamed_to {
-            Some(to) => self.relocate(name, &to, state),
-            None => {
-                if !statement.is_index_statement {
-                    self.report(&name, None, Effect::Altered, &state);
-                }
-                self.set(&name, state);
-            }
-        }
-        if let Ok(clauses) = statement.clauses {
-            if let Some(partition) = clauses.split_off {
-                self.create(
-                    table_name(partition),
-                    false,
-                    Ok(Body::Like(ObjectName {
-                        database: written.database,
-                        name: written.table,
-                    })),
-                );
-            }
-            if let Some(partition) = clauses.absorbed {
-                self.drop_table(&table_name(partition), Lookup::Existing);
-            }
-        }
-    }
-
-    fn rename(&mut self, from: TableName, to: TableName, if_exists: bool) {
-        if self.is_temporary(&from) {
-            return self.rename_temporary(from, Some(to));
-        }
-        let (from, latest) = self.history.latest(&from, Lookup::Existing);
-        match latest.map_or(State::Absent, |version| version.state) {
-            State::Absent
-                if if_exists
-                    && self
-                        .history
-                        .latest(&to, Lookup::Exact)
-                        .1
-                        .is_some_and(|it| it.state.table().is_some()) => {}
-            State::Absent => {
-                let state = self.unknown(
-                    "renamed it before its definition was known",
-                    Lineage::default(),
-                );
-                self.relocate(from, &to, state);
-            }
-            state => self.relocate(from, &to, state),
-        }
-    }
-
-    fn relocate(&mut self, from: TableName, to: &TableName, mut state: State) {
-        let (to, _) = self.history.latest(to, Lookup::Exact);
-        match &mut state {
-            State::Defined(table) => {
-                let table = Arc::make_mut(table);
-                table.name = to.clone();
-                lineage::remember(&mut table.former_names, from.clone());
-            }
-            State::Unknown { lineage, .. } => lineage::remember(&mut lineage.tables, from.clone()),
-            State::Absent => {}
-        }
-        self.set(&from, State::Absent);
-        self.report(&to, Some(from), Effect::Altered, &state);
-        self.set(&to, state);
-    }
-
     fn drop_table(&mut self, name: &TableName, lookup: Lookup) {
         let (name, _) = self.history.latest(name, lookup);
-        self.report(&name, None, Effect::Dropped, &State::Absent);
+        self.report(&name, Effect::Dropped, &State::Absent);
         self.set(&name, State::Absent);
     }
 
@@ -376,15 +201,6 @@ impl Step<'_> {
                 .history
                 .temporary
                 .contains(&(self.session.thread_id, name.clone()))
-    }
-
-    fn rename_temporary(&mut self, from: TableName, to: Option<TableName>) {
-        if let Some(to) = to {
-            self.history
-                .temporary
-                .remove(&(self.session.thread_id, from));
-            self.history.temporary.insert((self.session.thread_id, to));
-        }
     }
 
     fn not_understood(&self, cause: &NotUnderstood, lineage: Lineage) -> State {
@@ -417,16 +233,9 @@ impl Step<'_> {
         );
     }
 
-    fn report(
-        &mut self,
-        name: &TableName,
-        renamed_from: Option<TableName>,
-        effect: Effect,
-        state: &State,
-    ) {
+    fn report(&mut self, name: &TableName, effect: Effect, state: &State) {
         self.changes.push(TableChange {
             name: name.clone(),
-            renamed_from,
             effect,
             table: state.table().cloned(),
         });
