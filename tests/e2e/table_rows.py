@@ -35,7 +35,7 @@ _FLOATS = ("float", "double")
 
 
 def _is_number(column: Column) -> bool:
-    return column.kind.endswith("int") and column.kind != "point" or column.kind in ("decimal", "year", *_ORDINALS)
+    return (column.kind.endswith("int") and column.kind != "point") or column.kind in ("decimal", "year", *_ORDINALS)
 
 
 def _is_bytes(column: Column) -> bool:

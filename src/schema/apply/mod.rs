@@ -82,7 +82,7 @@ impl Step<'_> {
                 body,
                 ..
             } => self.create(table_name(name), if_not_exists, body),
-            Ddl::AlterTable(statement) => self.alter(self.resolved(statement)),
+            Ddl::AlterTable(statement) => self.alter(self.resolved(*statement)),
             Ddl::Rename { pairs, if_exists } => {
                 for (from, to) in pairs {
                     self.rename(table_name(from), table_name(to), if_exists);

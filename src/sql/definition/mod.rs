@@ -24,7 +24,7 @@ pub enum Ddl {
     AlterDatabase { name: String, charset: CharsetChoice },
     DropDatabase { name: String },
     CreateTable { name: ObjectName, temporary: bool, if_not_exists: bool, body: Understood<Body> },
-    AlterTable(AlterTable),
+    AlterTable(Box<AlterTable>),
     Rename { pairs: Vec<(ObjectName, ObjectName)>, if_exists: bool },
     Drop { names: Vec<ObjectName>, temporary: bool, if_exists: bool },
 }

@@ -180,12 +180,12 @@ impl<'a> Parser<'a> {
             renamed_to = definition.renamed_to;
         }
         let clauses = self.finish(read);
-        Some(Ddl::AlterTable(AlterTable {
+        Some(Ddl::AlterTable(Box::new(AlterTable {
             name,
             renamed_to,
             is_index_statement: false,
             clauses,
-        }))
+        })))
     }
 
     /// Drops the named index, creates it as `kind`, or both.
@@ -212,12 +212,12 @@ impl<'a> Parser<'a> {
             self.finish_index(index, conditional)
         });
         let clauses = self.finish(read);
-        Some(Ddl::AlterTable(AlterTable {
+        Some(Ddl::AlterTable(Box::new(AlterTable {
             name,
             renamed_to: None,
             is_index_statement: true,
             clauses,
-        }))
+        })))
     }
 
     fn rename_pair(&mut self) -> Option<(ObjectName, ObjectName)> {
