@@ -18,6 +18,11 @@ from harness.wait import until
 ALL_FILES = ("--to-last-log", "binlog.000001")
 
 
+def tls_options(version):
+    """5.7.20's clients try TLS whenever it is offered, and know nothing newer than TLS 1.1."""
+    return ["--ssl-mode=DISABLED"] if version == "5.7" else []
+
+
 def caught_up_relay(lab, source, subscriptions=None):
     relay = lab.relay(source, subscriptions)
     relay.wait_for(source)
@@ -25,7 +30,7 @@ def caught_up_relay(lab, source, subscriptions=None):
 
 
 @matrix(["8.4", "mariadb"], version=VERSIONS)
-def test_mysqlbinlog_copies_the_files(lab, version):
+def test_mysqlbinlog_copies_the_files_with_default_settings(lab, version):
     source = busy_source(lab, version)
     relay = caught_up_relay(lab, source)
     tools.mysqlbinlog(version, "--raw", f"--result-file={lab.folder}/", *ALL_FILES, remote=relay.endpoint())
@@ -35,7 +40,7 @@ def test_mysqlbinlog_copies_the_files(lab, version):
 @matrix(["8.4", "mariadb"], version=VERSIONS)
 def test_mysqlbinlog_follows_the_log(lab, version):
     source = busy_source(lab, version)
-    login = lab.relay(source).endpoint().client_options
+    login = lab.relay(source).endpoint().client_options + tls_options(version)
     options = ["--no-defaults", "--read-from-remote-server", "--raw", "--stop-never", *login, "binlog.000001"]
     follower = lab.spawn([programs.of(version).mysqlbinlog, *options], "mysqlbinlog")
     work(source)
@@ -56,10 +61,9 @@ def test_mysqlbinlog_by_gtid(lab, version):
     work(source)
     relay = caught_up_relay(lab, source)
     protocol = f"--read-from-remote-{'master' if version == '5.7' else 'source'}=BINLOG-DUMP-GTIDS"
+    options = [protocol, f"--exclude-gtids={held}", "--verbose", *tls_options(version), *ALL_FILES]
     ours, theirs = (
-        row_lines(
-            tools.mysqlbinlog(version, *login.client_options, protocol, f"--exclude-gtids={held}", "-v", *ALL_FILES)
-        )
+        row_lines(tools.mysqlbinlog(version, *login.client_options, *options))
         for login in (relay.endpoint(), source.login)
     )
     assert ours == theirs
@@ -135,7 +139,8 @@ def test_mysql_replication_gets_only_the_wanted_rows(lab, version):
 @matrix(["8.4", "mariadb"], version=VERSIONS)
 def test_mysqlbinlog_replays_only_the_wanted_rows(lab, version):
     source, relay = source_with_secrets(lab, version)
-    script = tools.mysqlbinlog(version, "--verify-binlog-checksum", "-vv", *ALL_FILES, remote=relay.endpoint())
+    options = ["--verify-binlog-checksum", "-vv", *tls_options(version), *ALL_FILES]
+    script = tools.mysqlbinlog(version, *options, remote=relay.endpoint())
     filtered.assert_no_secrets(script.encode())
 
     copy = lab.server(version)
