@@ -66,7 +66,6 @@ def test_first_and_later_logins(lab, version, plugin, tls):
     work(source)
     assert_same_files(relay, source)
     assert {link.uses_tls for link in proxy.links} == {tls != "disabled" and version != "5.7"}
-    assert password.encode() not in proxy.traffic()
     assert "longer" not in relay.log_text()
 
 

@@ -37,7 +37,7 @@ def test_filtered_replicas_under_sysbench(lab, version, mode):
     if kill:
         relay.kill()
         relay.start()
-    assert load.wait() == 0
+    assert load.wait(timeout=600) == 0
 
     # It ends with a row for each, so that a replica that follows by position reaches the very end.
     source.rotate()

@@ -230,7 +230,7 @@ def test_another_history_is_never_appended(lab, version, change, last):
     proxy.admit()
 
     for _ in ("while running", "after a restart"):
-        relay.wait_for_log("does not continue the stored log|1236", after=logged)
+        relay.wait_for_log("reset or replaced|1236", after=logged)
         relay.stop()
         assert fingerprints(relay.binlogs()) == held
         logged = len(relay.log_text())
