@@ -106,7 +106,8 @@ impl Parser<'_> {
         } else {
             target.name.clone()
         };
-        let mut column = self.column(name, false)?;
+        // IF EXISTS makes the keys declared on the column conditional too.
+        let mut column = self.column(name, target.if_exists)?;
         column.replaces = Some(target);
         self.clauses.columns.push(column);
         Some(())
