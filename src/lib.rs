@@ -10,6 +10,7 @@ mod client;
 mod config;
 mod feed;
 mod filter;
+mod limits;
 #[doc(hidden)]
 pub mod measured;
 mod protocol;

@@ -19,6 +19,26 @@ impl Marks {
     const ENDS_STATEMENT: u8 = 4;
     /// Part of no transaction.
     pub const OUTSIDE: Self = Self(8);
+    const REPEATED: u8 = 16;
+
+    /// The marks of the same event in a transaction that the log already holds.
+    pub(super) fn repeated(self) -> Self {
+        Self(
+            Self::REPEATED
+                | if self.ends_at_boundary() {
+                    Self::OUTSIDE.0
+                } else {
+                    0
+                },
+        )
+    }
+
+    /// Whether an earlier timeline holds the event's transaction. Its entry then has no kind and no
+    /// table, starts and ends nothing, and is left out by feeds.
+    #[inline]
+    pub fn is_repeated(self) -> bool {
+        self.0 & Self::REPEATED != 0
+    }
 
     #[inline]
     pub(super) fn within(starts: bool, ends: bool, ends_statement: bool) -> Self {

@@ -5,7 +5,7 @@ use std::io::{self, Read};
 use super::Malformed;
 use super::batch::{Batch, Entry};
 use super::build::Stamp;
-use super::event::{EVENT_LEN_MAX, Event, Kind};
+use super::event::{self, Event, Kind};
 use super::format::Format;
 use super::reader::{Reader, put_packed};
 use super::scan::Scanner;
@@ -54,6 +54,7 @@ impl<'a> Payload<'a> {
     pub fn next_batch(&mut self) -> Result<Option<Batch>, Malformed> {
         let mut bytes = std::mem::take(&mut self.partial_event);
         while Event::first(&bytes, false)?.is_none() {
+            check_size(event::stated_len(&bytes).unwrap_or(0) as u64)?;
             let read = self
                 .plain
                 .by_ref()
@@ -84,6 +85,7 @@ pub fn first_inner_event(event: Event<'_>) -> Result<Vec<u8>, Malformed> {
             bytes.truncate(first.len());
             return Ok(bytes);
         }
+        check_size(event::stated_len(&bytes).unwrap_or(0) as u64)?;
         if plain
             .by_ref()
             .take(1024)
@@ -158,11 +160,7 @@ pub fn inflate_mariadb(packed: &[u8]) -> Result<Vec<u8>, Malformed> {
         .take(width)?
         .iter()
         .fold(0, |len, &byte| len << 8 | u64::from(byte));
-    if len > EVENT_LEN_MAX as u64 {
-        return Err(Malformed::Compression(format!(
-            "it claims to hold {len} bytes"
-        )));
-    }
+    check_size(len)?;
     let mut plain = Vec::new();
     let inflater = flate2::bufread::ZlibDecoder::new(packed.rest());
     inflater
@@ -175,6 +173,16 @@ pub fn inflate_mariadb(packed: &[u8]) -> Result<Vec<u8>, Malformed> {
         )));
     }
     Ok(plain)
+}
+
+/// Refuses an event or value before it is unpacked to `len` bytes.
+pub fn check_size(len: u64) -> Result<(), Malformed> {
+    let limit = crate::limits::get().decompressed_size;
+    if len > limit as u64 {
+        let cause = format!("{len} bytes are over `decompressed_size` in [limits], {limit}");
+        return Err(Malformed::Compression(cause));
+    }
+    Ok(())
 }
 
 pub fn failed(error: io::Error) -> Malformed {

@@ -34,6 +34,7 @@ pub mod flag {
 pub struct Kind(pub u8);
 
 impl Kind {
+    pub const NONE: Self = Self(0);
     pub const QUERY: Self = Self(2);
     pub const STOP: Self = Self(3);
     pub const ROTATE: Self = Self(4);
@@ -229,11 +230,21 @@ impl<'a> Event<'a> {
 
     #[inline]
     pub fn verify_checksum(&self) -> Result<(), Malformed> {
+        self.verify_checksum_with(crc32fast::Hasher::new())
+    }
+
+    /// `hasher` must be new. Copying one is cheaper than choosing its instructions again.
+    #[inline(always)]
+    pub(super) fn verify_checksum_with(
+        &self,
+        mut hasher: crc32fast::Hasher,
+    ) -> Result<(), Malformed> {
         if !self.has_checksum {
             return Ok(());
         }
         let stored = self.u32_at(self.len() - CHECKSUM_LEN);
-        let computed = crc32fast::hash(self.without_checksum());
+        hasher.update(self.without_checksum());
+        let computed = hasher.finalize();
         if stored == computed {
             Ok(())
         } else {

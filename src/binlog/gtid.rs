@@ -122,14 +122,18 @@ impl GtidSet {
         ranges.splice(first..after, [merged]);
     }
 
-    /// Adds all of `other`, whose MariaDB positions are taken to be the later ones.
+    /// Of two MariaDB positions in one domain, the one with the higher number stays.
     pub fn add_all(&mut self, other: &Self) {
         for (origin, ranges) in &other.ranges {
             ranges
                 .iter()
                 .for_each(|range| self.add_range(*origin, range.clone()));
         }
-        self.domains.extend(&other.domains);
+        for gtid in other.domains().map(Gtid::Maria) {
+            if !self.contains(&gtid) {
+                self.add(&gtid);
+            }
+        }
     }
 
     pub fn contains(&self, gtid: &Gtid) -> bool {

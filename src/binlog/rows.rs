@@ -308,7 +308,8 @@ fn inflate(stored: &[u8], out: &mut Vec<u8>) -> Result<(), Malformed> {
     }
     let mut reader = Reader::new(rest);
     let len = big_endian(reader.take(usize::from(header & 7))?);
-    if header >> 4 != ZLIB || len > EVENT_LEN_MAX as u64 {
+    super::compressed::check_size(len)?;
+    if header >> 4 != ZLIB {
         return Err(Malformed::Invalid("a compressed column has a bad header"));
     }
     let packed = reader.rest();

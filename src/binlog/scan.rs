@@ -7,6 +7,8 @@ use bytes::Bytes;
 use super::batch::{Batch, Entry};
 use super::event::{Event, Kind};
 use super::format::Format;
+use super::gtid::GtidSet;
+use super::gtid_event::gtid_of;
 use super::table::{RowsHeader, TableMap, TableName};
 use super::transaction::Phase;
 use super::{BadEvent, Malformed};
@@ -15,6 +17,7 @@ use super::{BadEvent, Malformed};
 const KNOWN_TABLES_MAX: usize = 16_384;
 /// Far more than the tables that one statement and its triggers can write.
 const STATEMENT_TABLES_MAX: usize = 4096;
+const GUESSES: usize = 256;
 /// Sizes the index so that it rarely grows.
 const TYPICAL_EVENT_LEN: usize = 96;
 
@@ -22,23 +25,79 @@ const TYPICAL_EVENT_LEN: usize = 96;
 #[derive(Debug, Clone)]
 pub struct OpenTransaction {
     phase: Phase,
+    is_repeated: bool,
     statement_tables: Vec<(u64, Arc<TableName>)>,
 }
 
+/// The table names that scans have met, so that each is allocated once.
+#[derive(Default)]
+pub struct KnownTables {
+    by_names: foldhash::HashMap<Box<[u8]>, u32>,
+    tables: Vec<KnownTable>,
+    /// By the low bits of a table id, the table that last had it: a guess that saves hashing.
+    by_id: Vec<u32>,
+    batch_number: u64,
+}
+
 struct KnownTable {
+    names: Box<[u8]>,
     name: Arc<TableName>,
     /// The last batch that lists the table, and where.
     batch_number: u64,
     index: u32,
 }
 
+impl KnownTables {
+    fn begin_batch(&mut self) {
+        if self.tables.len() > KNOWN_TABLES_MAX {
+            *self = Self::default();
+        }
+        self.by_id.resize(GUESSES, 0);
+        self.batch_number += 1;
+    }
+
+    /// The table's index in `listed`, to which it is added if this batch has not mapped it yet.
+    #[inline]
+    fn list(&mut self, map: TableMap<'_>, listed: &mut Vec<Arc<TableName>>) -> u32 {
+        let guess = &mut self.by_id[map.table_id as usize % GUESSES];
+        if self
+            .tables
+            .get(*guess as usize)
+            .is_none_or(|table| *table.names != *map.names)
+        {
+            *guess = self.by_names.get(map.names).copied().unwrap_or_else(|| {
+                let (names, name) = (map.names.into(), Arc::new(map.name()));
+                self.tables.push(KnownTable {
+                    names,
+                    name,
+                    batch_number: 0,
+                    index: 0,
+                });
+                *self
+                    .by_names
+                    .entry(map.names.into())
+                    .or_insert(self.tables.len() as u32 - 1)
+            });
+        }
+        let known = &mut self.tables[*guess as usize];
+        if known.batch_number != self.batch_number {
+            (known.batch_number, known.index) = (self.batch_number, listed.len() as u32);
+            listed.push(Arc::clone(&known.name));
+        }
+        known.index
+    }
+}
+
 pub struct Scanner {
     format: Arc<Format>,
     offset: u64,
     checks_places: bool,
+    hasher: crc32fast::Hasher,
+    /// The transactions that earlier timelines hold, and whether the current one is among them.
+    held: Option<Arc<GtidSet>>,
+    is_repeated: bool,
     open: Option<OpenTransaction>,
-    known_tables: foldhash::HashMap<Box<[u8]>, KnownTable>,
-    batch_number: u64,
+    known_tables: KnownTables,
     /// The current statement's table ids, each with its index in the batch's tables.
     mapped: Vec<(u64, u32)>,
 }
@@ -50,9 +109,11 @@ impl Scanner {
             format,
             offset,
             checks_places: true,
+            hasher: crc32fast::Hasher::new(),
+            held: None,
+            is_repeated: false,
             open: None,
-            known_tables: foldhash::HashMap::default(),
-            batch_number: 0,
+            known_tables: KnownTables::default(),
             mapped: Vec::new(),
         }
     }
@@ -68,12 +129,22 @@ impl Scanner {
         Self { open, ..self }
     }
 
+    /// Marks the transactions in `held` as repeated.
+    pub fn repeating(self, held: Option<Arc<GtidSet>>) -> Self {
+        Self { held, ..self }
+    }
+
     /// Accepts events whose stated end is not their end in these bytes, as in a filtered stream.
     pub fn ignoring_places(self) -> Self {
         Self {
             checks_places: false,
             ..self
         }
+    }
+
+    /// Lets a scanner that lives for one batch use the names that others have met.
+    pub fn swap_known_tables(&mut self, other: &mut KnownTables) {
+        std::mem::swap(&mut self.known_tables, other);
     }
 
     /// The file offset of the next event.
@@ -101,6 +172,7 @@ impl Scanner {
         }
         self.open = (phase != Phase::Between).then(|| OpenTransaction {
             phase,
+            is_repeated: self.is_repeated,
             statement_tables: (self.mapped.iter())
                 .map(|&(id, index)| (id, Arc::clone(&tables[index as usize])))
                 .collect(),
@@ -118,11 +190,9 @@ impl Scanner {
     }
 
     fn begin_batch(&mut self) -> (Phase, Vec<Arc<TableName>>) {
-        self.batch_number += 1;
-        if self.known_tables.len() > KNOWN_TABLES_MAX {
-            self.known_tables.clear();
-        }
+        self.known_tables.begin_batch();
         self.mapped.clear();
+        self.is_repeated = self.open.as_ref().is_some_and(|open| open.is_repeated);
         let Some(open) = &self.open else {
             return (Phase::Between, Vec::new());
         };
@@ -152,12 +222,12 @@ impl Scanner {
         let Some(event) = Event::first(&bytes[at..], self.format.has_checksums)? else {
             return Ok(None);
         };
-        let kind = event.kind();
+        let mut kind = event.kind();
         if kind == Kind::FORMAT_DESCRIPTION {
             // Its checksum leaves out the in-use flag.
             Format::parse(event.bytes())?;
         } else {
-            event.verify_checksum()?;
+            event.verify_checksum_with(self.hasher.clone())?;
         }
         // Without checksums this is the only sign of a torn write or a gap.
         let actual = self.offset + (at + event.len()) as u64;
@@ -178,7 +248,17 @@ impl Scanner {
             table = mapping.map_or(Entry::NO_TABLE, |(_, index)| *index);
             ends_statement = rows.ends_statement();
         }
-        let marks = phase.advance(event, ends_statement)?;
+        let is_held = match &self.held {
+            Some(held) => gtid_of(event)?.is_some_and(|gtid| held.contains(&gtid)),
+            None => false,
+        };
+        let mut marks = phase.advance(event, ends_statement)?;
+        if marks.starts_transaction() || marks.is_outside() {
+            self.is_repeated = is_held;
+        }
+        if self.is_repeated {
+            (kind, table, marks) = (Kind::NONE, Entry::NO_TABLE, marks.repeated());
+        }
         if ends_statement || marks.ends_at_boundary() {
             self.mapped.clear();
         }
@@ -203,23 +283,8 @@ impl Scanner {
                 "one statement maps more than 4096 tables",
             ));
         }
-        let known = match self.known_tables.get_mut(map.names) {
-            Some(known) => known,
-            None => self
-                .known_tables
-                .entry(map.names.into())
-                .or_insert(KnownTable {
-                    name: Arc::new(map.name()),
-                    batch_number: 0,
-                    index: 0,
-                }),
-        };
-        if known.batch_number != self.batch_number {
-            known.batch_number = self.batch_number;
-            known.index = tables.len() as u32;
-            tables.push(Arc::clone(&known.name));
-        }
-        self.mapped.push((map.table_id, known.index));
-        Ok(known.index)
+        let index = self.known_tables.list(map, tables);
+        self.mapped.push((map.table_id, index));
+        Ok(index)
     }
 }

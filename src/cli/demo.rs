@@ -116,6 +116,7 @@ fn settings(data_dir: &std::path::Path, listen: Option<SocketAddr>) -> Result<Se
             ..defaults
         },
         tls: None,
+        limits: Default::default(),
         sources: vec![SourceSettings::new(
             "sample",
             "mysql://unused@localhost".parse()?,

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::consts::{SIGINT, SIGTERM, SIGXFSZ};
 
 use super::Outcome;
 use crate::config;
@@ -42,6 +42,8 @@ pub fn run(args: Args) -> Outcome {
         None => config::for_url(&args.source.unwrap_or_default(), args.data_dir, args.listen)?,
     };
     let stop = stop_requests()?;
+    // A limit on file size is then a failed write, like a full disk.
+    signal_hook::flag::register(SIGXFSZ, Arc::default())?;
     let relay = Relay::start(&settings)?;
     if args.config.is_none() {
         tracing::info!("clients log in as `default`, with any password");

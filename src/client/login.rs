@@ -6,7 +6,8 @@ use super::{ClientError, answer};
 use crate::binlog::reader::Reader;
 use crate::protocol::mysql::ProtocolError;
 use crate::protocol::mysql::handshake::{self, AuthPlugin, Greeting, Login, Nonce, capability};
-use crate::runtime::tls;
+use crate::runtime;
+use crate::runtime::tls::{self, Trust};
 
 /// Logs in, and returns the server's version.
 pub async fn log_in(
@@ -20,11 +21,18 @@ pub async fn log_in(
     if ssl_mode != SslMode::Disabled && greeting.capabilities & capability::SSL != 0 {
         capabilities |= capability::SSL;
         wire.send(&Login::ssl_request(capabilities)).await?;
-        let session = tls::unverified_session(&url.host).map_err(ClientError::Tls)?;
+        let trust = match ssl_mode {
+            SslMode::VerifyCa => Trust::Signed(url.ssl_ca.clone()),
+            SslMode::VerifyIdentity => Trust::SignedForHost(url.ssl_ca.clone()),
+            _ => Trust::Anybody,
+        };
+        let host = url.host.clone();
+        let session = runtime::offload(move || tls::client_session(&host, &trust)).await;
+        let session = session.map_err(ClientError::Tls)?;
         wire.start_tls(session).await.map_err(ClientError::Tls)?;
-    } else if ssl_mode == SslMode::Required {
+    } else if !matches!(ssl_mode, SslMode::Disabled | SslMode::Preferred) {
         return Err(ClientError::Unsupported(
-            "the server does not offer TLS; give it a certificate, or remove ssl-mode=required \
+            "the server does not offer TLS; give it a certificate, or remove ssl-mode \
              from the URL"
                 .into(),
         ));

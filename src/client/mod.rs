@@ -31,7 +31,10 @@ pub enum ClientError {
     Server(#[from] ServerError),
     #[error(transparent)]
     Protocol(#[from] ProtocolError),
-    #[error("TLS failed: {0}; the server must offer TLS 1.2 or later with ECDHE")]
+    #[error(
+        "TLS failed: {0}; the server must offer TLS 1.2 or later with ECDHE, and a certificate that \
+         suits `ssl-mode` and `ssl-ca`"
+    )]
     Tls(io::Error),
     #[error("the server was silent for {0:?}")]
     Silent(Duration),
@@ -78,12 +81,13 @@ impl Connection {
         ssl_mode: SslMode,
         program: &str,
     ) -> Result<Self, ClientError> {
-        within(ANSWER_TIME_MAX, async {
+        // Boxed, since a TLS session is large and each future around this one would hold two copies.
+        let login = Box::pin(async {
             let mut wire = Wire::new(Socket::connect(&url.host, url.port).await?);
             let version_text = login::log_in(&mut wire, url, ssl_mode, program).await?;
             Ok(Self { wire, version_text })
-        })
-        .await
+        });
+        within(ANSWER_TIME_MAX, login).await
     }
 
     pub fn version_text(&self) -> &str {

@@ -34,6 +34,10 @@ pub enum SslMode {
     #[default]
     Preferred,
     Required,
+    /// Also check that an authority signed the server's certificate.
+    VerifyCa,
+    /// Also check that the certificate is for the host.
+    VerifyIdentity,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -43,6 +47,8 @@ pub struct ServerUrl {
     pub host: String,
     pub port: u16,
     pub ssl_mode: SslMode,
+    /// A PEM file of authorities. `None`: the system's.
+    pub ssl_ca: Option<std::path::PathBuf>,
 }
 
 /// Errors give the cause and the remedy, and never quote the URL, which may hold a password.
@@ -69,26 +75,43 @@ impl FromStr for ServerUrl {
             );
         }
         let (host, port) = host_and_port(address)?;
-        let mut ssl_mode = SslMode::default();
-        for option in options.split('&').filter(|option| !option.is_empty()) {
-            ssl_mode = match &*option.to_ascii_lowercase().replace('_', "-") {
-                "ssl-mode=disabled" => SslMode::Disabled,
-                "ssl-mode=preferred" => SslMode::Preferred,
-                "ssl-mode=required" => SslMode::Required,
-                _ => {
-                    return Err("the URL has an unknown option; the only one is \
-                                ssl-mode=disabled, preferred or required"
-                        .into());
-                }
-            };
-        }
+        let (ssl_mode, ssl_ca) = tls_options(options)?;
         Ok(Self {
             user: decode(user)?,
             password: Secret(decode(password)?),
             host,
             port,
             ssl_mode,
+            ssl_ca,
         })
+    }
+}
+
+fn tls_options(options: &str) -> Result<(SslMode, Option<std::path::PathBuf>), String> {
+    let (mut mode, mut authorities) = (None, None);
+    let normal = |text: &str| text.to_ascii_lowercase().replace('_', "-");
+    for option in options.split('&').filter(|option| !option.is_empty()) {
+        let (key, value) = option.split_once('=').unwrap_or((option, ""));
+        match (&*normal(key), &*normal(value)) {
+            ("ssl-mode", "disabled") => mode = Some(SslMode::Disabled),
+            ("ssl-mode", "preferred") => mode = Some(SslMode::Preferred),
+            ("ssl-mode", "required") => mode = Some(SslMode::Required),
+            ("ssl-mode", "verify-ca") => mode = Some(SslMode::VerifyCa),
+            ("ssl-mode", "verify-identity") => mode = Some(SslMode::VerifyIdentity),
+            ("ssl-ca", path) if !path.is_empty() => authorities = Some(decode(value)?.into()),
+            _ => {
+                return Err("the URL has an unknown option; there are ssl-ca=FILE and \
+                            ssl-mode=disabled, preferred, required, verify-ca or verify-identity"
+                    .into());
+            }
+        }
+    }
+    match (mode, &authorities) {
+        (None, Some(_)) => Ok((SslMode::VerifyIdentity, authorities)),
+        (Some(SslMode::Disabled | SslMode::Preferred | SslMode::Required), Some(_)) => {
+            Err("that ssl-mode would ignore ssl-ca; use verify-ca or verify-identity".into())
+        }
+        (mode, _) => Ok((mode.unwrap_or_default(), authorities)),
     }
 }
 
@@ -112,13 +135,19 @@ fn decode(text: &str) -> Result<String, String> {
     })
 }
 
+impl ServerUrl {
+    pub fn address(&self) -> String {
+        match self.host.contains(':') {
+            true => format!("[{}]:{}", self.host, self.port),
+            false => format!("{}:{}", self.host, self.port),
+        }
+    }
+}
+
 /// Shows the user and the address only.
 impl fmt::Display for ServerUrl {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.host.contains(':') {
-            true => write!(f, "{}@[{}]:{}", self.user, self.host, self.port),
-            false => write!(f, "{}@{}:{}", self.user, self.host, self.port),
-        }
+        write!(f, "{}@{}", self.user, self.address())
     }
 }
 

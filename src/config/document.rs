@@ -206,6 +206,16 @@ impl<'d> Entry<'d> {
             .map_err(|message| self.error(message))
     }
 
+    pub fn flag(&self) -> Result<bool, ConfigError> {
+        if let Some(flag) = self.value.as_bool() {
+            return Ok(flag);
+        }
+        self.parse(|text| {
+            text.parse()
+                .map_err(|_| format!("{text:?} is neither true nor false"))
+        })
+    }
+
     pub fn url(&self) -> Result<String, ConfigError> {
         variables::expand_url(self.template()?, self.document.variables)
             .map_err(|message| self.error(message))

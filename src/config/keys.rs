@@ -17,6 +17,7 @@ pub const TOP: Keys = Keys {
         "data_dir",
         "threads",
         "listen",
+        "limits",
         "tls",
         "source",
         "subscription",
@@ -25,7 +26,18 @@ pub const TOP: Keys = Keys {
 };
 pub const LISTEN: Keys = Keys {
     place: "under [listen]",
-    known: &["mysql", "canal", "http"],
+    known: &["mysql", "canal", "http", "require_tls"],
+    unsupported: &[],
+};
+pub const LIMITS: Keys = Keys {
+    place: "under [limits]",
+    known: &[
+        "connections",
+        "login_time",
+        "login_packet_size",
+        "json_depth",
+        "decompressed_size",
+    ],
     unsupported: &[],
 };
 pub const TLS: Keys = Keys {
@@ -37,13 +49,17 @@ pub const SOURCE: Keys = Keys {
     place: "under [source.NAME]",
     known: &[
         "url",
+        "standby",
+        "failover_after",
+        "accept_loss_on",
+        "server_id",
         "start",
         "retain_size",
         "retain_age",
         "heartbeat",
         "listen",
     ],
-    unsupported: &["standby"],
+    unsupported: &[],
 };
 pub const SUBSCRIPTION: Keys = Keys {
     place: "under [subscription.NAME]",
@@ -112,7 +128,7 @@ impl Keys {
         if self.unsupported.contains(&key) {
             return format!("this version does not support `{key}`; remove it");
         }
-        let home = [TOP, LISTEN, TLS, SOURCE, SUBSCRIPTION]
+        let home = [TOP, LISTEN, LIMITS, TLS, SOURCE, SUBSCRIPTION]
             .into_iter()
             .find(|keys| keys.known.contains(&key));
         match home {

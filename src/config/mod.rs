@@ -3,6 +3,7 @@
 mod changes;
 mod document;
 mod keys;
+mod limits;
 mod sections;
 #[cfg(test)]
 mod tests;
@@ -103,6 +104,7 @@ pub fn for_url(
             ..defaults
         },
         tls: None,
+        limits: Default::default(),
         sources: vec![SourceSettings::new("main", url)],
         subscriptions: vec![SubscriptionSettings {
             name: "default".to_owned(),

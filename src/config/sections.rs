@@ -8,7 +8,7 @@ use super::document::{Document, Entry};
 use super::keys::{self, Section};
 use super::{ConfigError, changes, values};
 use crate::change::rules::parse_time_zone;
-use crate::client::url::Secret;
+use crate::client::url::{Secret, ServerUrl};
 use crate::filter::{RuleKind, TableRules};
 use crate::relay::settings::{Listen, Settings, SourceSettings, SubscriptionSettings, TlsFiles};
 
@@ -44,6 +44,9 @@ pub fn settings(document: &Document<'_>) -> Result<Settings, ConfigError> {
             .unwrap_or_else(|| root.beside_file("data")),
         threads: top.parse("threads", threads)?,
         listen,
+        limits: top
+            .read("limits", super::limits::limits)?
+            .unwrap_or_default(),
         tls: top.read("tls", tls)?,
         sources,
         subscriptions,
@@ -153,6 +156,9 @@ fn listen(top: &Section<'_>, listeners: &mut Listeners) -> Result<Listen, Config
                 .push((*address, format!("listen.{key}, by default,"))),
         }
     }
+    if let Some(section) = &section {
+        listen.require_tls = section.read("require_tls", Entry::flag)?.unwrap_or(false);
+    }
     Ok(listen)
 }
 
@@ -176,17 +182,18 @@ fn tls(entry: &Entry<'_>) -> Result<TlsFiles, ConfigError> {
 
 fn source(entry: &Entry<'_>, listeners: &mut Listeners) -> Result<SourceSettings, ConfigError> {
     let section = Section::new(entry, &keys::SOURCE)?;
-    let url = section
-        .read("url", |url| {
-            url.url()?
-                .parse()
-                .map_err(|message: String| url.error(message))
-        })?
-        .ok_or_else(|| {
-            entry.error("`url` is missing; add url = \"mysql://user:password@host:3306\"")
-        })?;
+    let url = section.read("url", server_url)?.ok_or_else(|| {
+        entry.error("`url` is missing; add url = \"mysql://user:password@host:3306\"")
+    })?;
     let defaults = SourceSettings::new(entry.key, url);
+    let standby = section.get("standby").map(Entry::items).unwrap_or_default();
     Ok(SourceSettings {
+        standby: standby.iter().map(server_url).collect::<Result<_, _>>()?,
+        failover_after: section
+            .parse("failover_after", values::duration)?
+            .unwrap_or(defaults.failover_after),
+        accept_loss_on: section.parse("accept_loss_on", server_uuid)?,
+        server_id: section.parse("server_id", server_id)?,
         start: section
             .parse("start", str::parse)?
             .unwrap_or(defaults.start),
@@ -204,6 +211,23 @@ fn source(entry: &Entry<'_>, listeners: &mut Listeners) -> Result<SourceSettings
         })?,
         ..defaults
     })
+}
+
+fn server_url(entry: &Entry<'_>) -> Result<ServerUrl, ConfigError> {
+    entry
+        .url()?
+        .parse()
+        .map_err(|message: String| entry.error(message))
+}
+
+fn server_uuid(text: &str) -> Result<String, String> {
+    let uuid = crate::binlog::gtid::Uuid::parse(text.trim()).map(|uuid| uuid.to_string());
+    uuid.ok_or_else(|| format!("{text:?} is not a UUID; give the standby's @@server_uuid"))
+}
+
+fn server_id(text: &str) -> Result<u32, String> {
+    (text.trim().parse().ok().filter(|&id| id > 0))
+        .ok_or_else(|| format!("{text:?} is not a number from 1 to {}", u32::MAX))
 }
 
 fn heartbeat(text: &str) -> Result<Duration, String> {

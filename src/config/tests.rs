@@ -97,9 +97,9 @@ fn errors_give_the_line_and_the_remedy_but_no_password() {
         ("heartbeat = '2 h'", 3, "at most"),
         ("start = 'soon'", 3, "not a start"),
         (
-            "standby = ['mysql://u:hunter2@db2']",
+            "standby = ['mysql://u:hunter2@db2:x']",
             3,
-            "does not support `standby`",
+            "port is not a number",
         ),
         (
             "listen = '0.0.0.0:3307'",

@@ -7,15 +7,24 @@ use crate::store::{Log, Position, StoreError};
 
 impl Start {
     /// The point between transactions at or before the start, or `None` while the log has not got
-    /// there. `latest` is where the source ended when the reader first met it. Blocks.
-    pub fn find(&self, log: &Log, latest: &ServerEnd) -> Result<Option<LogOffset>, StoreError> {
+    /// there. `latest` is where the source ended when the reader first met it, and file names are
+    /// those of its `timeline`. Blocks.
+    pub fn find(
+        &self,
+        log: &Log,
+        (timeline, latest): (u32, &ServerEnd),
+    ) -> Result<Option<LogOffset>, StoreError> {
         let Some(end) = log.end() else {
             return Ok(None);
         };
         let found = match self {
             Self::Earliest => log.files().first().map(|file| file.at(file.body_start())),
-            Self::Latest => find_offset(log, &latest.file, latest.offset)?,
-            Self::Position { file, offset } => find_offset(log, file, *offset)?,
+            // A later server has other files, but the same GTIDs.
+            Self::Latest if end.file.timeline != timeline => {
+                return Self::After(latest.gtids.clone()).find(log, (timeline, latest));
+            }
+            Self::Latest => find_offset(log, timeline, &latest.file, latest.offset)?,
+            Self::Position { file, offset } => find_offset(log, timeline, file, *offset)?,
             Self::After(held) => {
                 let missing = || StoreError::Removed("transactions after that GTID set".into());
                 Some(log.seek_gtids(held)?.ok_or_else(missing)?.log_offset())
@@ -25,18 +34,31 @@ impl Start {
         // A search that runs into the end of a log that is still filling has found nothing.
         let is_open_ended = matches!(self, Self::After(_) | Self::Time(_))
             && found >= Some(end.log_offset())
-            && !has_reached(log, latest);
+            && !match end.file.timeline == timeline {
+                true => has_reached(log, latest),
+                false => end.progress.gtids.contains_all(&latest.gtids),
+            };
         Ok(found.filter(|_| !is_open_ended))
     }
 }
 
-fn find_offset(log: &Log, name: &str, offset: u64) -> Result<Option<LogOffset>, StoreError> {
+fn find_offset(
+    log: &Log,
+    timeline: u32,
+    name: &str,
+    offset: u64,
+) -> Result<Option<LogOffset>, StoreError> {
     let files = log.files();
-    match files.iter().rfind(|file| file.name == name) {
+    match files
+        .iter()
+        .find(|file| file.timeline == timeline && file.name == name)
+    {
         Some(file) if file.sealed_len().is_some() || log.readable_len(file) >= offset => {
             Ok(Some(log.seek_offset(file, offset)?.0.log_offset()))
         }
-        None if precedes(log, name) => Err(StoreError::Removed(name.to_owned())),
+        None if log.timeline_of(u64::MAX) != timeline || precedes(log, name) => {
+            Err(StoreError::Removed(name.to_owned()))
+        }
         _ => Ok(None),
     }
 }

@@ -47,9 +47,11 @@ pub struct ChangeFeed {
 
 impl ChangeFeed {
     pub async fn open(window: Rc<Window>, setup: Setup, start: Token) -> Result<Self, StoreError> {
-        let (log, file) = (Arc::clone(window.log()), file_of(&window, start.at)?);
-        let (position, _) =
-            runtime::offload(move || log.seek_offset(&file, start.at.offset)).await?;
+        let file = file_of(&window, start.at)?;
+        let (position, _) = super::read_log(window.log(), move |log| {
+            log.seek_offset(&file, start.at.offset)
+        })
+        .await?;
         if position.offset != start.at.offset {
             let (name, offset) = (&position.file.name, start.at.offset);
             let cause = format!("no transaction of the log starts at {name}:{offset}");

@@ -47,6 +47,9 @@ struct Served {
     spans: Vec<(LogOffset, u64)>,
     /// Nothing at or beyond this was sent. Unknown while connected, and so after a crash.
     sent_until: Option<LogOffset>,
+    /// Where its last connection began.
+    #[serde(default)]
+    last_start: LogOffset,
     /// Orders the replicas by their last connection.
     visit: u64,
 }
@@ -112,13 +115,17 @@ impl FilterHistory {
         served
             .spans
             .drain(..served.spans.len().saturating_sub(SPANS_MAX));
-        (served.sent_until, served.visit) = (None, visit);
+        (served.sent_until, served.last_start, served.visit) = (None, first, visit);
         if self.replicas.len() > REPLICAS_MAX {
             let oldest = self.replicas.values().map(|served| served.visit).min();
             self.replicas
                 .retain(|_, served| Some(served.visit) != oldest);
         }
         visit
+    }
+
+    pub fn last_start(&self, replica: u32) -> Option<LogOffset> {
+        self.replicas.get(&replica).map(|served| served.last_start)
     }
 
     /// Ignored if the replica has connected again since.

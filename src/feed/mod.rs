@@ -17,7 +17,7 @@ pub use cursor::{Cursor, CursorError, Cursors};
 pub use history::Resume;
 pub use start::Start;
 pub use subscription::{ReplicaVisit, Subscription};
-pub use window::{Publisher, Update, Window};
+pub use window::{Publisher, Update, Window, read_log};
 
 use crate::binlog::batch::{Batch, Entry};
 use crate::binlog::progress::LogOffset;
@@ -87,8 +87,33 @@ impl Feed {
         *self = Self::new(Rc::clone(&self.window), Arc::clone(&self.file), offset);
     }
 
-    /// Never waits for the source, though it may for the disk.
+    /// Never waits for new events, though it may for the disk. Leaves out the transactions that an
+    /// earlier timeline holds.
     pub async fn next(&mut self) -> Result<Step, StoreError> {
+        loop {
+            let mut run = match self.next_with_repeats().await? {
+                Step::Events(run) if self.file.may_repeat() => run,
+                step => return Ok(step),
+            };
+            let is_repeated = run.entries()[0].marks.is_repeated();
+            let alike = run
+                .entries()
+                .iter()
+                .take_while(|it| it.marks.is_repeated() == is_repeated);
+            let count = alike.count();
+            if !is_repeated {
+                run.range.end = run.range.start + count;
+                return Ok(Step::Events(run));
+            }
+            let ends_batch = run.range.start + count == run.batch.entries().len();
+            self.consume(run, count);
+            if ends_batch {
+                crate::runtime::yield_now().await;
+            }
+        }
+    }
+
+    async fn next_with_repeats(&mut self) -> Result<Step, StoreError> {
         let head = self.window.head();
         if self.position() >= head {
             return Ok(Step::AtEnd);

@@ -74,7 +74,9 @@ impl Subscription {
     /// Where `start` lies in the log; `None` until the source is met and the log has got there.
     pub fn find(&self, start: &Start) -> Result<Option<LogOffset>, StoreError> {
         let latest = lock(&self.stored).latest.clone();
-        latest.map_or(Ok(None), |latest| start.find(&self.log, &latest.end))
+        latest.map_or(Ok(None), |latest| {
+            start.find(&self.log, (latest.timeline, &latest.end))
+        })
     }
 
     /// Must return before the replica is sent anything from `first` on.
@@ -94,6 +96,11 @@ impl Subscription {
                 .filters
                 .end_visit(visit.server_id, visit.number, sent_until)
         })
+    }
+
+    /// Where the replica's last connection began.
+    pub fn last_start(&self, server_id: u32) -> Option<LogOffset> {
+        lock(&self.stored).filters.last_start(server_id)
     }
 
     /// The rules under which the replica gets the transaction at `at`, unless they are current.

@@ -6,11 +6,14 @@ use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use bytes::Bytes;
+
 use super::Anchor;
 use crate::binlog::batch::Batch;
 use crate::binlog::progress::LogOffset;
+use crate::binlog::scan::KnownTables;
 use crate::runtime::{self, Mailbox, Postbox, Signal};
-use crate::store::{Log, LogFile, StoreError};
+use crate::store::{LARGE_LEN_MIN, Log, LogFile, StoreError};
 
 /// A core that falls this many batches behind reads the older ones from disk.
 const QUEUE_LEN: usize = 128;
@@ -18,6 +21,28 @@ const QUEUE_LEN: usize = 128;
 const LIVE_BYTES_MAX: usize = 16 << 20;
 /// Divided among the cores.
 const REREAD_BYTES_MAX: usize = 48 << 20;
+
+/// How often a reader looks whether a damaged file has been fetched again.
+const REPAIR_POLL: std::time::Duration = std::time::Duration::from_millis(100);
+
+/// Runs `read` away from the core. If it finds a file damaged, it runs again after the repair.
+pub async fn read_log<T: Send + 'static>(
+    log: &Arc<Log>,
+    read: impl FnOnce(&Log) -> Result<T, StoreError> + Clone + Send + 'static,
+) -> Result<T, StoreError> {
+    let mut has_retried = false;
+    loop {
+        let (shared, read) = (Arc::clone(log), read.clone());
+        match runtime::offload(move || read(&shared)).await {
+            // A repair may have ended while this read was under way.
+            Err(StoreError::DamagedLog { .. }) if !has_retried => has_retried = true,
+            outcome => return outcome,
+        }
+        while log.is_repairing() {
+            runtime::sleep(REPAIR_POLL).await;
+        }
+    }
+}
 
 /// What ingest tells the cores.
 #[derive(Clone)]
@@ -45,6 +70,7 @@ impl Publisher {
     }
 
     pub fn publish(&self, head: LogOffset, batch: Option<Batch>) {
+        let batch = batch.filter(|batch| batch.bytes().len() < LARGE_LEN_MIN);
         let update = Update {
             head,
             batch: batch.map(Arc::new),
@@ -96,6 +122,7 @@ pub struct Window {
     /// Reads under way, so that feeds at one place wait for the same one.
     loading: RefCell<Vec<LogOffset>>,
     loaded: Signal,
+    known_tables: RefCell<KnownTables>,
 }
 
 impl Window {
@@ -110,6 +137,7 @@ impl Window {
             reread: Shelf::new(REREAD_BYTES_MAX / cores.max(2)),
             loading: RefCell::default(),
             loaded: Signal::default(),
+            known_tables: RefCell::default(),
         });
         let this = Rc::clone(&window);
         runtime::spawn(async move {
@@ -155,6 +183,23 @@ impl Window {
         }
     }
 
+    /// Up to `len` bytes at `offset` of an event that a feed has yielded, and at least one.
+    pub async fn bytes(
+        &self,
+        file: &Arc<LogFile>,
+        offset: u64,
+        len: usize,
+    ) -> Result<Bytes, StoreError> {
+        if let Some(batch) = self.find(file.at(offset)) {
+            let rest = batch.bytes().slice((offset - batch.start()) as usize..);
+            return Ok(rest.slice(..len.min(rest.len())));
+        }
+        let file = Arc::clone(file);
+        read_log(&self.log, move |_| file.read_exact(offset, len))
+            .await
+            .map(Bytes::from)
+    }
+
     pub(super) fn find(&self, at: LogOffset) -> Option<Arc<Batch>> {
         let holds = |(file, batch): &&(u64, Arc<Batch>)| {
             *file == at.file && (batch.start()..batch.end()).contains(&at.offset)
@@ -168,6 +213,14 @@ impl Window {
             .map(|(_, batch)| Arc::clone(batch))
     }
 
+    fn read_cached(&self, file: &LogFile, anchor: &Anchor, limit: u64) -> Option<Batch> {
+        let mut scanner = file.scanner(anchor.offset).inside(anchor.open.clone());
+        scanner.swap_known_tables(&mut self.known_tables.borrow_mut());
+        let batch = file.read_cached_batch(&mut scanner, limit);
+        scanner.swap_known_tables(&mut self.known_tables.borrow_mut());
+        batch
+    }
+
     /// Reads the batch at `anchor`; `None` if another feed just did, so that it is there to find.
     pub(super) async fn load(
         &self,
@@ -176,16 +229,24 @@ impl Window {
         limit: u64,
     ) -> Result<Option<Arc<Batch>>, StoreError> {
         let at = file.at(anchor.offset);
+        if let Some(batch) = self.read_cached(file, anchor, limit).map(Arc::new) {
+            self.reread.borrow_mut().push(at.file, Arc::clone(&batch));
+            return Ok(Some(batch));
+        }
         if self.loading.borrow().contains(&at) {
             self.loaded.wait().await;
             return Ok(None);
         }
         self.loading.borrow_mut().push(at);
         let _loading = Loading { window: self, at };
-        let mut scanner = file.scanner(anchor.offset).inside(anchor.open.clone());
-        let file = Arc::clone(file);
-        let batch = Arc::new(runtime::offload(move || file.read_batch(&mut scanner, limit)).await?);
-        self.reread.borrow_mut().push(at.file, Arc::clone(&batch));
+        let (file, anchor) = (Arc::clone(file), anchor.clone());
+        let read = move |_: &Log| {
+            file.read_batch(&mut file.scanner(anchor.offset).inside(anchor.open), limit)
+        };
+        let batch = Arc::new(read_log(&self.log, read).await?);
+        if batch.bytes().len() < LARGE_LEN_MIN {
+            self.reread.borrow_mut().push(at.file, Arc::clone(&batch));
+        }
         Ok(Some(batch))
     }
 }

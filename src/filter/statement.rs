@@ -38,29 +38,6 @@ impl Matcher {
         .statement(&statement, text, dialect)
         .unwrap_or_else(|error| StatementVerdict::Stop(error.to_string()))
     }
-
-    /// Whether the text logged beside rows may be sent: its tables can be told, and all pass.
-    pub fn statement_text_passes(
-        &mut self,
-        subscription: usize,
-        text: &[u8],
-        default_database: &str,
-        dialect: Dialect,
-    ) -> bool {
-        if self.filter().is_unfiltered(subscription) {
-            return true;
-        }
-        let mut judge = Judge {
-            matcher: self,
-            subscription,
-        };
-        // Rows came of it, so a text that names no table is not the whole story.
-        sql::classify(text, default_database, dialect)
-            .tables()
-            .is_some_and(|tables| {
-                !tables.is_empty() && tables.iter().all(|table| judge.passes(table) == Ok(true))
-            })
-    }
 }
 
 struct Judge<'a> {

@@ -8,18 +8,17 @@ use std::time::Duration;
 
 use socket2::{Domain, SockRef, Socket, Type};
 
+use crate::limits;
 use crate::protocol::mysql::packet;
 use crate::protocol::mysql::reply::ServerError;
 use crate::runtime::{self, Mailbox, Postbox};
-
-const CONNECTIONS_MAX: usize = 4096;
 
 /// Without SO_REUSEPORT, under which a second relay would silently take half of the clients.
 pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
     socket.set_reuse_address(true)?;
     socket.bind(&address.into())?;
-    socket.listen(CONNECTIONS_MAX as i32)?;
+    socket.listen(limits::get().connections as i32)?;
     Ok(socket.into())
 }
 
@@ -41,7 +40,7 @@ pub struct Door {
 
 impl Door {
     pub fn new() -> io::Result<(Self, Mailbox<Arrival>)> {
-        let (arrivals, mailbox) = runtime::mailbox(CONNECTIONS_MAX)?;
+        let (arrivals, mailbox) = runtime::mailbox(limits::get().connections)?;
         Ok((
             Self {
                 arrivals,
@@ -99,7 +98,8 @@ fn accept(listener: &TcpListener, source: usize, doors: &[Door]) {
                 continue;
             }
         };
-        let has_room = doors.iter().map(Door::connections).sum::<usize>() < CONNECTIONS_MAX;
+        let has_room =
+            doors.iter().map(Door::connections).sum::<usize>() < limits::get().connections;
         match doors
             .iter()
             .min_by_key(|door| door.connections())
@@ -122,7 +122,10 @@ fn accept(listener: &TcpListener, source: usize, doors: &[Door]) {
 }
 
 fn refuse(mut stream: TcpStream) {
-    let message = format!("Too many connections: binrelay takes {CONNECTIONS_MAX}");
+    let message = format!(
+        "Too many connections: `connections` in [limits] is {}",
+        limits::get().connections
+    );
     let mut bytes = Vec::new();
     let error = ServerError::new(ServerError::TOO_MANY_CONNECTIONS, message);
     packet::put(&mut bytes, &mut 0, &error.encode());

@@ -76,7 +76,7 @@ impl Drop for Keeper {
     }
 }
 
-fn keep(
+pub(super) fn keep(
     source: &str,
     log: &Log,
     schema: &SchemaJournal,

@@ -4,6 +4,8 @@ mod accept;
 mod core;
 mod keeper;
 pub mod settings;
+#[cfg(test)]
+mod simulation;
 mod solo;
 
 use std::io;
@@ -62,6 +64,8 @@ impl Relay {
         asks_sources: bool,
         fill: impl FnOnce(Ingest) -> F + Clone + Send + 'static,
     ) -> Result<Self, StartError> {
+        settings.limits.install();
+        raise_descriptor_limit();
         let rules: Vec<_> = settings
             .subscriptions
             .iter()
@@ -157,6 +161,16 @@ impl Relay {
     }
 }
 
+/// The usual soft limit of 1,024 is too low for a thousand subscribers.
+fn raise_descriptor_limit() {
+    use rustix::process::{Resource, getrlimit, setrlimit};
+    let mut limit = getrlimit(Resource::Nofile);
+    limit.current = limit.maximum;
+    if let Err(error) = setrlimit(Resource::Nofile, limit) {
+        tracing::debug!("cannot raise the limit on open files: {error}");
+    }
+}
+
 /// The MySQL ports, the shared one first, each with the source whose version it greets with.
 fn listen(settings: &Settings) -> Result<Vec<(TcpListener, usize)>, StartError> {
     let sources = &settings.sources;
@@ -192,7 +206,7 @@ fn served(
         .collect();
     Ok(ServedSource {
         name: source.name.clone(),
-        url: is_asked.then(|| source.url.clone()),
+        settings: is_asked.then(|| source.clone()),
         log: Arc::clone(writer.log()),
         schemas: schema.journal().schemas().clone(),
         cursors: Arc::new(Cursors::open(Arc::clone(writer.log()), &subscriptions)?),
@@ -235,6 +249,7 @@ fn catalog(
     Ok(Catalog {
         identity: data_dir.identity().clone(),
         tls,
+        require_tls: settings.listen.require_tls,
         sources,
         subscriptions,
     })
@@ -257,7 +272,7 @@ impl Worker {
             .spawn(move || {
                 let outcome = runtime::block_on(async {
                     let mut stopped = stopped.open()?;
-                    runtime::race(async { _ = stopped.receive().await }, work()).await;
+                    runtime::race(async { _ = stopped.receive().await }, Box::pin(work())).await;
                     Ok(())
                 });
                 if let Err(error) = outcome.flatten() {

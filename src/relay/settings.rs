@@ -10,6 +10,7 @@ use crate::change::rules::ChangeRules;
 use crate::client::url::Secret;
 use crate::feed::Start;
 use crate::filter::TableRules;
+use crate::limits::Limits;
 pub use crate::source::SourceSettings;
 
 #[derive(Debug, Clone)]
@@ -18,6 +19,7 @@ pub struct Settings {
     /// `None`: one for each core.
     pub threads: Option<usize>,
     pub listen: Listen,
+    pub limits: Limits,
     /// `None`: a self-signed certificate, made on first start.
     pub tls: Option<TlsFiles>,
     /// At least one, in the order of the file.
@@ -30,6 +32,8 @@ pub struct Listen {
     pub mysql: SocketAddr,
     pub canal: SocketAddr,
     pub http: SocketAddr,
+    /// Whether the MySQL ports refuse logins without TLS.
+    pub require_tls: bool,
 }
 
 impl Default for Listen {
@@ -39,6 +43,7 @@ impl Default for Listen {
             mysql: loopback(3307),
             canal: loopback(11111),
             http: loopback(11112),
+            require_tls: false,
         }
     }
 }

@@ -6,7 +6,7 @@ use std::io::{self, BufRead, Write};
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::time::Duration;
 
-use bytes::{Bytes, BytesMut};
+use bytes::BytesMut;
 use monoio::buf::IoBufMut;
 use monoio::io::{AsyncReadRent, AsyncWriteRentExt, Splitable};
 use monoio::net::TcpStream;
@@ -124,14 +124,6 @@ impl Socket {
         }
         buffer.clear();
         Ok(())
-    }
-
-    /// Sends `bytes` without copying them first.
-    pub async fn write_shared(&mut self, bytes: Bytes) -> io::Result<()> {
-        match &mut self.tls {
-            Some(tls) => tls.encrypt_and_send(&mut self.writer, &bytes).await,
-            None => self.writer.write_all(bytes).await.0.map(drop),
-        }
     }
 
     /// Gives up reading. The future discards what the peer sends and ends when it closes.

@@ -15,12 +15,14 @@ use crate::feed::{Cursors, Start, Subscription, Window};
 use crate::filter::Matcher;
 use crate::runtime::tls::Acceptor;
 use crate::schema::Schemas;
+use crate::source::SourceSettings;
 use crate::store::{Log, RelayIdentity};
 
 /// What all cores serve.
 pub struct Catalog {
     pub identity: RelayIdentity,
     pub tls: Acceptor,
+    pub require_tls: bool,
     pub sources: Vec<ServedSource>,
     /// By name.
     pub subscriptions: HashMap<String, Arc<ServedSubscription>>,
@@ -29,10 +31,17 @@ pub struct Catalog {
 pub struct ServedSource {
     pub name: String,
     /// Where to ask whether a position that the log lacks is still to come.
-    pub url: Option<ServerUrl>,
+    pub settings: Option<SourceSettings>,
     pub log: Arc<Log>,
     pub schemas: Schemas,
     pub cursors: Arc<Cursors>,
+}
+
+impl ServedSource {
+    /// Of the server that the log now follows.
+    pub fn url(&self) -> Option<&ServerUrl> {
+        Some(self.settings.as_ref()?.url_of(&self.log.server()?.1))
+    }
 }
 
 pub struct ServedSubscription {

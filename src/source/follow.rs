@@ -103,7 +103,7 @@ impl Ingest {
                     // A change of `gtid_mode` starts a new file.
                     refresh_due = *followed && !head.format.version.is_mariadb();
                     self.intake
-                        .begin_file(&head.name, head.format, &head.gtids)?;
+                        .begin_file(&head.name, head.format, &head.gtids, None)?;
                     self.intake.append(head.events)?;
                 }
                 DumpItem::Heartbeat if !*followed => self.announce(followed),
@@ -129,7 +129,7 @@ impl Ingest {
             tracing::info!(
                 "source {}: following {} at {end}",
                 self.settings.name,
-                self.settings.url
+                self.url()
             );
         }
     }

@@ -6,7 +6,7 @@ use super::SchemaFollower;
 use crate::binlog::format::Format;
 use crate::binlog::gtid::GtidSet;
 use crate::feed::Publisher;
-use crate::store::{LogWriter, ServerIdentity, StoreError};
+use crate::store::{LogWriter, ServerIdentity, StoreError, Succession};
 
 /// Its methods block on the disk, so each source has a thread of its own.
 pub struct Intake {
@@ -55,8 +55,13 @@ impl Intake {
         name: &str,
         format: Format,
         gtids: &GtidSet,
+        succession: Option<Succession>,
     ) -> Result<(), StoreError> {
-        self.writer.begin_file(name, format, gtids)?;
+        let changes_server = succession.is_some();
+        self.writer.begin_file(name, format, gtids, succession)?;
+        if changes_server {
+            self.schema.forget_questions();
+        }
         if let Some((file, _)) = self.writer.last_transaction() {
             self.schema.begin_file(file);
         }

@@ -3,7 +3,11 @@
 use super::follow::FileHead;
 use super::{IngestError, SourceSettings};
 use crate::client::Connection;
+use crate::client::url::ServerUrl;
 use crate::feed::Start;
+
+/// Sets the time limit for reading a file's head.
+const HEARTBEAT: std::time::Duration = std::time::Duration::from_secs(3);
 
 pub async fn first_file(
     connection: &mut Connection,
@@ -32,7 +36,8 @@ pub async fn first_file(
             )))
         }
         Start::After(held) => {
-            let found = last_file(settings, &files, |head| held.contains_all(&head.gtids)).await?;
+            let found =
+                last_file(&settings.url, &files, |head| held.contains_all(&head.gtids)).await?;
             found.ok_or_else(|| {
                 IngestError::Start(format!(
                     "the source has purged transactions that follow that GTID set; its oldest \
@@ -43,7 +48,7 @@ pub async fn first_file(
         Start::Time(time) => {
             // A file begun in that very second may follow transactions of the same second.
             let begun_before = |head: &FileHead| i64::from(head.format.event().timestamp()) < *time;
-            Ok(last_file(settings, &files, begun_before)
+            Ok(last_file(&settings.url, &files, begun_before)
                 .await?
                 .unwrap_or_else(|| {
                     let name = &settings.name;
@@ -55,15 +60,15 @@ pub async fn first_file(
 }
 
 /// The last of `files` whose head is `early_enough`, by bisection.
-async fn last_file(
-    settings: &SourceSettings,
+pub async fn last_file(
+    url: &ServerUrl,
     mut files: &[(String, u64)],
     early_enough: impl Fn(&FileHead) -> bool,
 ) -> Result<Option<String>, IngestError> {
     let mut found = None;
     while let (before, [(name, _), after @ ..]) = files.split_at(files.len() / 2) {
-        let connection = Connection::open(&settings.url).await?;
-        let mut stream = connection.dump(0, (name, 4), settings.heartbeat).await?;
+        let connection = Connection::open(url).await?;
+        let mut stream = connection.dump(0, (name, 4), HEARTBEAT).await?;
         if early_enough(&FileHead::read(&mut stream, name.clone()).await?) {
             (found, files) = (Some(name.clone()), after);
         } else {

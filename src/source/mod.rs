@@ -1,8 +1,10 @@
 //! Ingest: follows one server's binlog into its log, for as long as the relay runs.
 
+mod failover;
 mod follow;
 mod intake;
 mod locate;
+mod repair;
 pub mod sample;
 mod schema;
 mod settings;
@@ -10,12 +12,13 @@ mod settings;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 pub use intake::Intake;
 pub use schema::SchemaFollower;
 pub use settings::SourceSettings;
 
+use crate::client::url::ServerUrl;
 use crate::client::{ClientError, Connection, ServerEnd};
 use crate::feed::Subscription;
 use crate::protocol::mysql::ProtocolError;
@@ -25,6 +28,7 @@ use crate::store::{ServerIdentity, StoreError};
 
 const RETRY_DELAY_MIN: Duration = Duration::from_millis(100);
 const RETRY_DELAY_MAX: Duration = Duration::from_secs(5);
+const RETRY_DELAY_MAX_WITH_STANDBY: Duration = Duration::from_secs(1);
 
 /// What clients of the MySQL port ask about their source. Not every version has each.
 const SERVED_VARIABLES: [&str; 7] = [
@@ -48,7 +52,14 @@ pub enum IngestError {
          original server, or move {} away to start a new log",
         folder.display()
     )]
-    Diverged { cause: String, folder: PathBuf },
+    Diverged {
+        cause: String,
+        folder: PathBuf,
+        is_other_server: bool,
+    },
+    /// Why a server cannot stand in, or a file cannot be had.
+    #[error("{0}")]
+    Unfit(String),
     #[error("cannot begin at `start`: {0}; choose another, such as \"earliest\"")]
     Start(String),
 }
@@ -56,6 +67,26 @@ pub enum IngestError {
 impl From<ProtocolError> for IngestError {
     fn from(error: ProtocolError) -> Self {
         Self::Client(error.into())
+    }
+}
+
+impl IngestError {
+    fn is_unreachable(&self) -> bool {
+        matches!(
+            self,
+            Self::Client(ClientError::Io(_) | ClientError::Silent(_))
+        )
+    }
+
+    /// Whether the source ended our dump for another with the same server id.
+    fn is_displacement(&self) -> bool {
+        let Self::Client(ClientError::Server(error)) = self else {
+            return false;
+        };
+        error.code == ServerError::MARIADB_DUPLICATE_REPLICA
+            || error
+                .message
+                .contains("with the same server_uuid/server_id")
     }
 }
 
@@ -81,32 +112,96 @@ pub struct Ingest {
 }
 
 impl Ingest {
-    /// Never ends: every fault is reported once and tried again, while the log is still served.
-    pub async fn run(mut self) {
+    /// Never ends: the log is served whatever happens to its source.
+    pub async fn run(self) {
+        let log = Arc::clone(self.intake.writer().log());
+        let repairs = repair::run(self.settings.clone(), log);
+        runtime::race(Box::pin(self.keep_following()), Box::pin(repairs)).await;
+    }
+
+    /// Reports each fault once, and tries again.
+    async fn keep_following(mut self) {
         let (mut delay, mut reported) = (RETRY_DELAY_MIN, String::new());
+        let mut answered = Instant::now();
         loop {
             let mut followed = false;
-            let Err(error) = self.connect_and_follow(&mut followed).await;
+            let (error, has_logged_in) = match self.connect().await {
+                Ok(connection) => {
+                    let Err(error) = self.resume(connection, &mut followed).await;
+                    (error, true)
+                }
+                Err(error) => (error, false),
+            };
+            let (name, url) = (self.settings.name.clone(), self.url().clone());
+            if error.is_displacement() {
+                // Trying again would displace the other, and so on for ever.
+                tracing::error!(
+                    "source {name} ({url}): stopped, since another client has connected with our \
+                     server id, {}; set another `server_id` for this source and restart",
+                    self.server_id()
+                );
+                return std::future::pending().await;
+            }
             if followed {
                 (delay, reported) = (RETRY_DELAY_MIN, String::new());
             }
-            let message = error.to_string();
+            if has_logged_in || !error.is_unreachable() {
+                let silence = match error {
+                    IngestError::Client(ClientError::Silent(silence)) => silence,
+                    _ => Duration::ZERO,
+                };
+                answered = Instant::now().checked_sub(silence).unwrap_or(answered);
+            }
+            let has_standby = !self.settings.standby.is_empty();
+            let is_lost = !has_logged_in
+                && error.is_unreachable()
+                && answered.elapsed() >= self.settings.failover_after;
+            let is_replaced = matches!(
+                error,
+                IngestError::Diverged {
+                    is_other_server: true,
+                    ..
+                }
+            );
+            let mut message = error.to_string();
+            if has_standby && (is_lost || is_replaced) {
+                match self.fail_over().await {
+                    Ok(()) => (message, answered) = (reported.clone(), Instant::now()),
+                    Err(objections) => message = format!("{message}; {objections}"),
+                }
+            }
             if message != reported {
-                let SourceSettings { name, url, .. } = &self.settings;
                 tracing::error!("source {name} ({url}): {message} (will keep trying)");
                 reported = message;
             }
             runtime::sleep(delay).await;
-            delay = RETRY_DELAY_MAX.min(delay * 2);
+            let delay_max = if has_standby {
+                RETRY_DELAY_MAX_WITH_STANDBY
+            } else {
+                RETRY_DELAY_MAX
+            };
+            delay = delay_max.min(delay * 2);
         }
     }
 
-    async fn connect_and_follow(
+    /// Where the log's server last answered.
+    fn url(&self) -> &ServerUrl {
+        let server = self.intake.writer().log().server();
+        server.map_or(&self.settings.url, |(_, server)| {
+            self.settings.url_of(&server)
+        })
+    }
+
+    fn server_id(&self) -> u32 {
+        self.settings.server_id.unwrap_or(self.server_id)
+    }
+
+    async fn resume(
         &mut self,
+        mut connection: Connection,
         followed: &mut bool,
     ) -> Result<std::convert::Infallible, IngestError> {
         self.intake.cut_unfinished()?;
-        let mut connection = self.connect().await?;
         let (file, offset) = match self.intake.writer().last_transaction() {
             // A request holds 32 bits of offset, so beyond 4 GiB the whole file comes again.
             Some((file, offset)) => (file.name.clone(), u32::try_from(offset).unwrap_or(4)),
@@ -127,19 +222,28 @@ impl Ingest {
                 .try_for_each(|it| it.set_latest(timeline, &end))?;
         }
         self.complete_schemas().await;
-        let stream = connection.dump(self.server_id, (&file, offset), self.settings.heartbeat);
+        let stream = connection.dump(self.server_id(), (&file, offset), self.settings.heartbeat);
         self.follow(stream.await?, offset.into(), followed).await
     }
 
     /// Logs in, makes sure that this is the log's own server, and records what it says of itself.
     async fn connect(&mut self) -> Result<Connection, IngestError> {
-        let mut connection = Connection::open(&self.settings.url).await?;
-        let server = identify(&mut connection).await?;
+        let limit = match self.settings.standby.is_empty() {
+            true => Duration::from_secs(60),
+            false => failover::LOGIN_TIME_MAX,
+        };
+        let login = runtime::timeout(limit, Connection::open(self.url())).await;
+        let mut connection = login.ok_or(ClientError::Silent(limit))??;
+        let server = identify(&mut connection, self.url()).await?;
         let log = self.intake.writer().log();
         if let (Some((_, known)), Some(_)) = (log.server(), log.end())
             && !known.is_same_server(&server)
         {
-            return Err(self.diverged(format!("the log is of {known}, and {server} answered")));
+            return Err(IngestError::Diverged {
+                cause: format!("the log is of {known}, and {server} answered"),
+                folder: log.folder().to_owned(),
+                is_other_server: true,
+            });
         }
         self.intake.describe_server(server)?;
         Ok(connection)
@@ -149,6 +253,7 @@ impl Ingest {
         IngestError::Diverged {
             cause,
             folder: self.intake.writer().log().folder().to_owned(),
+            is_other_server: false,
         }
     }
 }
@@ -163,7 +268,10 @@ pub async fn try_out(settings: &SourceSettings) -> Result<ServerEnd, IngestError
     Ok(end)
 }
 
-async fn identify(connection: &mut Connection) -> Result<ServerIdentity, ClientError> {
+async fn identify(
+    connection: &mut Connection,
+    url: &ServerUrl,
+) -> Result<ServerIdentity, ClientError> {
     let server_id = connection
         .variable("server_id")
         .await?
@@ -181,6 +289,7 @@ async fn identify(connection: &mut Connection) -> Result<ServerIdentity, ClientE
         server_id: server_id.unwrap_or(0),
         uuid: connection.variable("server_uuid").await?,
         version: connection.version_text().to_owned(),
+        address: url.address(),
         variables,
     })
 }

@@ -93,8 +93,7 @@ impl Sample {
         &self.format
     }
 
-    /// Makes this file the first of an empty log.
-    pub fn begin_log(&self, intake: &mut Intake) -> Result<(), StoreError> {
+    pub fn identity() -> ServerIdentity {
         let variables = [
             ("binlog_format", "ROW"),
             ("binlog_row_image", "FULL"),
@@ -102,15 +101,26 @@ impl Sample {
             ("gtid_mode", "ON"),
             ("version_comment", "binrelay sample"),
         ];
-        intake.describe_server(ServerIdentity {
+        ServerIdentity {
             server_id: SERVER_ID,
             uuid: Some(UUID.to_string()),
             version: VERSION.into(),
+            address: String::new(),
             variables: variables
                 .map(|(name, value)| (name.into(), value.into()))
                 .into(),
-        })?;
-        intake.begin_file("sample.000001", self.format.clone(), &GtidSet::default())
+        }
+    }
+
+    /// Makes this file the first of an empty log.
+    pub fn begin_log(&self, intake: &mut Intake) -> Result<(), StoreError> {
+        intake.describe_server(Self::identity())?;
+        intake.begin_file(
+            "sample.000001",
+            self.format.clone(),
+            &GtidSet::default(),
+            None,
+        )
     }
 
     /// The events written since the last call.
@@ -140,6 +150,24 @@ impl Sample {
             });
         }
         self.add(|stamp, out| stamp.xid(out, id));
+    }
+
+    #[cfg(test)]
+    pub fn add_statement(&mut self, statement: &str) {
+        self.begin(statement);
+    }
+
+    /// Ends the file and begins one of the same format. Returns the events not yet taken, and the
+    /// GTIDs before the new file.
+    #[cfg(test)]
+    pub fn rotate(&mut self, next: &str) -> (Bytes, GtidSet) {
+        let target = [&FIRST_EVENT.to_le_bytes(), next.as_bytes()].concat();
+        self.add(|stamp, out| stamp.event(out, Kind::ROTATE, 0, |body| body.extend(&target)));
+        let events = self.take();
+        let gtids: GtidSet = format!("{UUID}:1-{}", self.transactions).parse().unwrap();
+        self.offset = FIRST_EVENT + self.format.event().bytes().len() as u64;
+        self.add(|stamp, out| stamp.event(out, Kind::PREVIOUS_GTIDS, 0, |body| gtids.encode(body)));
+        (events, gtids)
     }
 
     fn begin(&mut self, statement: &str) {

@@ -5,11 +5,20 @@ use std::time::Duration;
 
 use crate::client::url::ServerUrl;
 use crate::feed::Start;
+use crate::store::ServerIdentity;
 
 #[derive(Debug, Clone)]
 pub struct SourceSettings {
     pub name: String,
     pub url: ServerUrl,
+    /// Servers to go on from, in order of preference.
+    pub standby: Vec<ServerUrl>,
+    /// How long the log's server must have been unreachable for that.
+    pub failover_after: Duration,
+    /// The UUID of a standby to follow even if it lacks transactions that the log holds.
+    pub accept_loss_on: Option<String>,
+    /// What to call ourselves towards this source. `None`: the relay's own id.
+    pub server_id: Option<u32>,
     /// Used only while the log is empty.
     pub start: Start,
     /// In bytes.
@@ -28,11 +37,26 @@ impl SourceSettings {
         Self {
             name: name.into(),
             url,
+            standby: Vec::new(),
+            failover_after: Duration::from_secs(5),
+            accept_loss_on: None,
+            server_id: None,
             start: Start::Latest,
             retain_size: 100 << 30,
             retain_age: Duration::from_secs(7 * 24 * 3600),
-            heartbeat: Duration::from_secs(5),
+            heartbeat: Duration::from_secs(2),
             listen: None,
         }
+    }
+
+    pub fn urls(&self) -> impl Iterator<Item = &ServerUrl> {
+        std::iter::once(&self.url).chain(&self.standby)
+    }
+
+    /// The URL at which `server` last answered, or else the first.
+    pub fn url_of(&self, server: &ServerIdentity) -> &ServerUrl {
+        self.urls()
+            .find(|url| url.address() == server.address)
+            .unwrap_or(&self.url)
     }
 }

@@ -2,14 +2,15 @@
 //!
 //! The first line is `binrelay KIND VERSION CRC32`; the rest is JSON, which the checksum covers.
 
-use std::fs::{self, DirBuilder, File};
-use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::fs;
+use std::io;
 use std::path::Path;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+pub use super::disk::create_folder;
+use super::disk::{self, DiskFile};
 use super::{At, StoreError};
 
 pub trait State: Serialize + DeserializeOwned {
@@ -67,46 +68,12 @@ pub fn save<T: State>(path: &Path, state: &T) -> Result<(), StoreError> {
 /// After a crash the file has either its old contents or `bytes`.
 pub fn replace(path: &Path, bytes: &[u8]) -> Result<(), StoreError> {
     let temporary = path.with_added_extension("new");
-    let mut file = private_file()
-        .truncate(true)
-        .open(&temporary)
-        .at(&temporary)?;
-    file.write_all(bytes)
-        .and_then(|()| file.sync_all())
-        .at(&temporary)?;
-    fs::rename(&temporary, path).at(path)?;
-    sync_parent(path)
-}
-
-/// Options that create a file for its owner alone.
-pub(super) fn private_file() -> fs::OpenOptions {
-    let mut options = File::options();
-    options.read(true).write(true).create(true).mode(0o600);
-    options
-}
-
-/// Creates a folder and its parents, durably and for their owner alone.
-pub fn create_folder(path: &Path) -> Result<(), StoreError> {
-    if path.as_os_str().is_empty() || path.is_dir() {
-        return Ok(());
-    }
-    path.parent().map_or(Ok(()), create_folder)?;
-    DirBuilder::new()
-        .mode(0o700)
-        .recursive(true)
-        .create(path)
-        .at(path)?;
-    sync_parent(path)
-}
-
-pub(super) fn sync_parent(path: &Path) -> Result<(), StoreError> {
-    let parent = path
-        .parent()
-        .filter(|parent| !parent.as_os_str().is_empty());
-    let parent = parent.unwrap_or(Path::new("."));
-    File::open(parent)
-        .and_then(|folder| folder.sync_all())
-        .at(parent)
+    let file = DiskFile::open(&temporary)?;
+    file.set_len(0)?;
+    file.write_at(bytes, 0)?;
+    file.sync()?;
+    disk::rename(&temporary, path)?;
+    disk::sync_parent(path)
 }
 
 #[cfg(test)]

@@ -1,13 +1,15 @@
 //! The top of the data directory: its lock, its format version and the relay's identity.
 
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, Permissions, TryLockError};
 use std::io;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use ring::rand::{SystemRandom, generate};
 use serde::{Deserialize, Serialize};
 
 use super::control::{self, State};
+use super::disk::DiskFile;
 use super::{At, StoreError};
 use crate::binlog::gtid::Uuid;
 
@@ -43,15 +45,16 @@ impl RelayIdentity {
 pub struct DataDir {
     path: PathBuf,
     identity: RelayIdentity,
-    _lock: File,
+    _lock: DiskFile,
 }
 
 impl DataDir {
     pub fn open(path: &Path) -> Result<Self, StoreError> {
         control::create_folder(path)?;
+        make_private(path)?;
         let lock_path = path.join("lock");
-        let lock = control::private_file().open(&lock_path).at(&lock_path)?;
-        match lock.try_lock() {
+        let lock = DiskFile::open(&lock_path)?;
+        match lock.file().try_lock() {
             Ok(()) => {}
             Err(TryLockError::WouldBlock) => return Err(StoreError::InUse(path.to_owned())),
             Err(TryLockError::Error(error)) => return Err(error).at(&lock_path),
@@ -107,4 +110,18 @@ impl DataDir {
 
 pub fn source_folder(data_dir: &Path, source: &str) -> PathBuf {
     data_dir.join("sources").join(source)
+}
+
+/// Closes the folder to others, unless it holds more than a relay's files. Those are private anyway.
+fn make_private(path: &Path) -> Result<(), StoreError> {
+    let is_ours = |entry: io::Result<fs::DirEntry>| {
+        let names = ["lock", "relay.state", "sources", "tls"];
+        entry.is_ok_and(|entry| names.iter().any(|name| entry.file_name() == *name))
+    };
+    if fs::read_dir(path).at(path)?.all(is_ours)
+        && let Err(error) = fs::set_permissions(path, Permissions::from_mode(0o700))
+    {
+        tracing::warn!("cannot make {} private: {error}", path.display());
+    }
+    Ok(())
 }

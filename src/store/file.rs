@@ -3,15 +3,19 @@
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use bytes::Bytes;
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
+use rustix::io::{ReadWriteFlags, preadv2};
 
-use super::manifest::{self, FileRecord, Sealed};
-use super::{At, StoreError};
+use super::damage::Health;
+use super::manifest::{self, FileRecord, Sealed, Timeline};
+use super::{At, LARGE_LEN_MIN, StoreError, large, lock};
 use crate::binlog::batch::Batch;
 use crate::binlog::event::{self, EVENT_LEN_MAX};
 use crate::binlog::format::Format;
+use crate::binlog::gtid::GtidSet;
 use crate::binlog::progress::{LogOffset, Progress};
 use crate::binlog::scan::Scanner;
 use crate::binlog::{BadEvent, FIRST_EVENT, Malformed};
@@ -31,6 +35,9 @@ pub struct LogFile {
     pub before: Progress,
     pub(super) path: PathBuf,
     pub(super) sealed: OnceLock<Sealed>,
+    /// The transactions that earlier timelines hold.
+    pub(super) held: Option<Arc<GtidSet>>,
+    pub(super) health: Mutex<Health>,
 }
 
 impl LogFile {
@@ -40,8 +47,17 @@ impl LogFile {
             .join(name)
     }
 
-    pub(super) fn from_record(source_folder: &Path, record: FileRecord) -> Option<Self> {
+    pub(super) fn from_record(
+        source_folder: &Path,
+        record: FileRecord,
+        timelines: &[Timeline],
+    ) -> Option<Self> {
+        let timeline = timelines
+            .iter()
+            .find(|timeline| timeline.number == record.timeline);
         Some(Self {
+            held: timeline.and_then(|timeline| timeline.held.clone()),
+            health: Mutex::default(),
             number: record.number,
             timeline: record.timeline,
             format: Arc::new(Format::parse(&manifest::from_hex(&record.format)?).ok()?),
@@ -68,6 +84,11 @@ impl LogFile {
         self.sealed.get().map(|sealed| sealed.len)
     }
 
+    /// Whether it may hold transactions that an earlier timeline does too.
+    pub fn may_repeat(&self) -> bool {
+        self.held.is_some()
+    }
+
     /// The offset after the format description.
     pub fn body_start(&self) -> u64 {
         FIRST_EVENT + self.format.event().bytes().len() as u64
@@ -82,43 +103,83 @@ impl LogFile {
 
     /// A scanner for this file, from an offset between transactions.
     pub fn scanner(&self, offset: u64) -> Scanner {
-        Scanner::new(Arc::clone(&self.format), offset)
+        Scanner::new(Arc::clone(&self.format), offset).repeating(self.held.clone())
     }
 
     /// Reads and checks the events at the scanner's offset: at least one, and none beyond `limit`.
     pub fn read_batch(&self, scanner: &mut Scanner, limit: u64) -> Result<Batch, StoreError> {
         let offset = scanner.offset();
         let available = limit.saturating_sub(offset);
-        let mut file = match File::open(&self.path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                return Err(StoreError::Removed(self.name.clone()));
-            }
-            outcome => outcome.at(&self.path)?,
-        };
-        file.seek(SeekFrom::Start(offset)).at(&self.path)?;
         let mut bytes = Vec::new();
-        let mut read_up_to = |bytes: &mut Vec<u8>, len: u64| {
-            let missing = len.saturating_sub(bytes.len() as u64);
-            bytes.reserve_exact(missing as usize);
-            (&mut file).take(missing).read_to_end(bytes).at(&self.path)
-        };
-        read_up_to(&mut bytes, available.min(READ_LEN))?;
+        self.read_into(&mut bytes, offset, available.min(READ_LEN))?;
         let first_len = event::stated_len(&bytes)
-            .filter(|&len| len <= EVENT_LEN_MAX)
+            .filter(|&len| len <= EVENT_LEN_MAX && len as u64 <= available)
             .unwrap_or(0);
-        if first_len as u64 <= available {
-            read_up_to(&mut bytes, first_len as u64)?;
-        }
-        let batch = scanner
-            .scan(&Bytes::from(bytes))
-            .map_err(|bad| self.damaged(bad))?;
+        let mut read_rest = move || {
+            let missing = first_len.saturating_sub(bytes.len()) as u64;
+            let end = offset + bytes.len() as u64;
+            self.read_into(&mut bytes, end, missing)
+                .map(|()| std::mem::take(&mut bytes))
+        };
+        let bytes = match first_len {
+            LARGE_LEN_MIN.. => large::event(&self.path, offset, read_rest)?,
+            _ => Bytes::from(read_rest()?),
+        };
+        let batch = scanner.scan(&bytes).map_err(|bad| self.damaged(bad))?;
         if batch.entries().is_empty() {
             return Err(self.damaged(Malformed::Truncated.at(offset)));
         }
         Ok(batch)
     }
 
+    /// Like [`LogFile::read_batch`], but only from the page cache, so that a core may call it: a
+    /// trip to a disk thread costs more than the read. `None` for anything out of the ordinary.
+    pub fn read_cached_batch(&self, scanner: &mut Scanner, limit: u64) -> Option<Batch> {
+        let flags = OFlags::RDONLY | OFlags::CLOEXEC;
+        let file = openat2(CWD, &self.path, flags, Mode::empty(), ResolveFlags::CACHED).ok()?;
+        let offset = scanner.offset();
+        let mut bytes = vec![0; limit.saturating_sub(offset).min(READ_LEN) as usize];
+        let buffer = &mut [io::IoSliceMut::new(&mut bytes)];
+        let len = preadv2(file, buffer, offset, ReadWriteFlags::NOWAIT).ok()?;
+        bytes.truncate(len);
+        scanner
+            .scan(&bytes.into())
+            .ok()
+            .filter(|batch| !batch.entries().is_empty())
+    }
+
+    /// Reads part of an event that has just been checked.
+    pub fn read_exact(&self, offset: u64, len: usize) -> Result<Vec<u8>, StoreError> {
+        let mut bytes = Vec::new();
+        self.read_into(&mut bytes, offset, len as u64)?;
+        if bytes.len() < len {
+            return Err(self.damaged(Malformed::Truncated.at(offset)));
+        }
+        Ok(bytes)
+    }
+
+    /// Appends `len` bytes from `offset`, or as many as there are.
+    fn read_into(&self, bytes: &mut Vec<u8>, offset: u64, len: u64) -> Result<(), StoreError> {
+        if len == 0 {
+            return Ok(());
+        }
+        let mut file = match File::open(&self.path) {
+            Err(_) if *lock(&self.health) == Health::Removed => {
+                return Err(StoreError::Removed(self.name.clone()));
+            }
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                return Err(self.damaged(Malformed::Invalid("the file is missing").at(offset)));
+            }
+            outcome => outcome.at(&self.path)?,
+        };
+        file.seek(SeekFrom::Start(offset)).at(&self.path)?;
+        bytes.reserve_exact(len as usize);
+        file.take(len).read_to_end(bytes).map(drop).at(&self.path)
+    }
+
+    /// Also asks for the file to be fetched again.
     pub(super) fn damaged(&self, bad: BadEvent) -> StoreError {
+        self.report_damage();
         StoreError::DamagedLog {
             path: self.path.clone(),
             bad,

@@ -1,14 +1,16 @@
 //! A source's log as every thread sees it: its files, its end, syncing and retention.
 
-use std::fs::{self, File};
-use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
+use super::damage::Health;
+use super::disk::{self, DiskFile};
 use super::index::{self, Checkpoint};
 use super::manifest::{Manifest, ServerIdentity, Timeline};
-use super::{At, LogFile, Position, StoreError, control, lock};
+use super::{LogFile, Position, StoreError, control, lock};
+use crate::binlog::MAGIC;
 use crate::binlog::progress::LogOffset;
 
 const MANIFEST_NAME: &str = "log.state";
@@ -28,6 +30,9 @@ pub struct Log {
     pub(super) state: Mutex<LogState>,
     /// Held while the set of files changes on disk.
     pub(super) changing: Mutex<()>,
+    /// Held while syncing: how far the log had been written when a sync last failed.
+    doubtful_until: Mutex<LogOffset>,
+    pub(super) has_repairer: AtomicBool,
 }
 
 #[derive(Default)]
@@ -38,7 +43,7 @@ pub(super) struct LogState {
     pub end: Checkpoint,
     /// Of the last file.
     pub checkpoints: Vec<Checkpoint>,
-    pub handle: Option<Arc<File>>,
+    pub handle: Option<Arc<DiskFile>>,
     pub synced: LogOffset,
 }
 
@@ -69,7 +74,7 @@ impl Log {
             None => Manifest::default(),
         };
         let mut files: Vec<_> = (manifest.files.into_iter())
-            .map(|record| LogFile::from_record(folder, record).map(Arc::new))
+            .map(|record| LogFile::from_record(folder, record, &manifest.timelines).map(Arc::new))
             .collect::<Option<_>>()
             .ok_or_else(|| damaged("a format description in it is not valid"))?;
         // Retention removes a file first and its record afterwards.
@@ -84,6 +89,8 @@ impl Log {
             folder: folder.to_owned(),
             state: Mutex::new(state),
             changing: Mutex::new(()),
+            doubtful_until: Mutex::default(),
+            has_repairer: AtomicBool::new(false),
         })
     }
 
@@ -101,6 +108,16 @@ impl Log {
             .timelines
             .last()
             .map(|last| (last.number, last.server.clone()))
+    }
+
+    /// The number of the timeline that a file belongs to, or belonged to.
+    pub fn timeline_of(&self, file: u64) -> u32 {
+        let state = lock(&self.state);
+        state
+            .timelines
+            .iter()
+            .rfind(|it| it.first_file <= file)
+            .map_or(1, |it| it.number)
     }
 
     /// Oldest first.
@@ -137,14 +154,23 @@ impl Log {
     /// Makes everything up to the end durable, and returns that end. State that refers to the log
     /// may be saved only up to there.
     pub fn sync(&self) -> Result<LogOffset, StoreError> {
+        let mut doubtful_until = lock(&self.doubtful_until);
         let state = lock(&self.state);
         let (Some(file), Some(handle)) = (state.files.last().cloned(), state.handle.clone()) else {
             return Ok(state.synced);
         };
         let end = file.at(state.end.offset);
         if state.synced < end {
+            let synced = state.synced.max(file.at(0)).offset;
             drop(state);
-            handle.sync_data().at(&file.path)?;
+            if file.at(synced) < *doubtful_until {
+                write_again(&file, &handle, synced, end.offset)?;
+            }
+            if let Err(error) = handle.sync() {
+                // That includes whatever has been written beyond the end.
+                *doubtful_until = file.at(handle.file().metadata().map_or(u64::MAX, |it| it.len()));
+                return Err(error);
+            }
             let mut state = lock(&self.state);
             state.synced = state.synced.max(end);
         }
@@ -177,13 +203,11 @@ impl Log {
             return Ok(expired);
         }
         for file in &expired {
-            for path in [index::path(file), file.path.clone()] {
-                match fs::remove_file(&path) {
-                    Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-                    outcome => outcome.at(&path)?,
-                }
-            }
+            *lock(&file.health) = Health::Removed;
+            disk::remove(&index::path(file))?;
+            disk::remove(&file.path)?;
             lock(&self.state).files.remove(0);
+            disk::sync_parent(&file.path)?;
         }
         let manifest = lock(&self.state).manifest();
         self.save(&manifest)?;
@@ -217,6 +241,18 @@ impl Log {
         };
         state.files.iter().take_while(is_expired).cloned().collect()
     }
+}
+
+/// Marks the bytes between two points as unsynced once more, after checking that they are still
+/// there: a failed sync makes the kernel give up on them.
+fn write_again(file: &LogFile, handle: &DiskFile, from: u64, to: u64) -> Result<(), StoreError> {
+    handle.write_at(&[&MAGIC, file.format.event().bytes()].concat(), 0)?;
+    let mut scanner = file.scanner(from.max(file.body_start()));
+    while scanner.offset() < to {
+        let batch = file.read_batch(&mut scanner, to)?;
+        handle.write_at(batch.bytes(), batch.start())?;
+    }
+    Ok(())
 }
 
 pub(super) fn seconds_now() -> u64 {

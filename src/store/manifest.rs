@@ -1,8 +1,11 @@
 //! `log.state`: which files make up a source's log, and which server each came from.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 
 use super::control::State;
+use crate::binlog::gtid::GtidSet;
 use crate::binlog::progress::Progress;
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -22,6 +25,18 @@ impl State for Manifest {
 pub struct Timeline {
     pub number: u32,
     pub server: ServerIdentity,
+    /// The number of its first file, which retention may have removed.
+    #[serde(default)]
+    pub first_file: u64,
+    /// The transactions of earlier timelines, which this one's files may repeat.
+    #[serde(default)]
+    pub held: Option<Arc<GtidSet>>,
+}
+
+/// What begins a timeline after the first.
+pub struct Succession {
+    pub server: ServerIdentity,
+    pub held: GtidSet,
 }
 
 /// A source as it described itself at the last login.
@@ -31,6 +46,9 @@ pub struct ServerIdentity {
     /// MariaDB and MySQL before 5.6 have none.
     pub uuid: Option<String>,
     pub version: String,
+    /// The host and port at which it answered.
+    #[serde(default)]
+    pub address: String,
     /// The global variables that clients of the relay ask for.
     pub variables: std::collections::BTreeMap<String, String>,
 }

@@ -3,9 +3,12 @@
 //! Everything here blocks, so cores call it through `runtime::offload`.
 
 pub mod control;
+mod damage;
 mod directory;
+mod disk;
 mod file;
 mod index;
+mod large;
 mod log;
 mod manifest;
 mod reload;
@@ -17,9 +20,12 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 pub use directory::{DataDir, RelayIdentity, source_folder};
+#[cfg(test)]
+pub use disk::faulty;
 pub use file::LogFile;
+pub use large::LARGE_LEN_MIN;
 pub use log::{Log, Retention};
-pub use manifest::ServerIdentity;
+pub use manifest::{ServerIdentity, Succession};
 pub use reload::ReloadRequest;
 pub use schema::SchemaJournal;
 pub use seek::Position;
@@ -31,7 +37,7 @@ use crate::binlog::BadEvent;
 pub enum StoreError {
     #[error("cannot use {}: {source}", path.display())]
     Io { path: PathBuf, source: io::Error },
-    #[error("{} is damaged at {bad}; restore it from the source or a backup", path.display())]
+    #[error("{} is damaged at {bad}; the source cannot replace it, so restore it from a backup or start after it", path.display())]
     DamagedLog { path: PathBuf, bad: BadEvent },
     #[error("{} is damaged: {cause}; restore it from a backup", path.display())]
     DamagedState { path: PathBuf, cause: String },

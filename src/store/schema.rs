@@ -6,12 +6,13 @@
 
 use std::fs;
 use std::io;
-use std::os::unix::fs::FileExt;
+
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
 use serde::{Deserialize, Serialize};
 
+use super::disk::{self, DiskFile};
 use super::{At, Log, StoreError, control, lock};
 use crate::binlog::progress::LogOffset;
 use crate::schema::record::{Fact, Record};
@@ -200,11 +201,12 @@ impl SchemaJournal {
             return self.rewrite(saved, frame);
         }
         let line = line(frame).at(&self.path)?;
-        let file = control::private_file().open(&self.path).at(&self.path)?;
-        (file.set_len(saved.len))
-            .and_then(|()| file.write_all_at(line.as_bytes(), saved.len))
-            .and_then(|()| file.sync_data())
-            .at(&self.path)?;
+        let file = DiskFile::open(&self.path)?;
+        file.set_len(saved.len)?;
+        file.write_at(line.as_bytes(), saved.len)?;
+        file.sync()?;
+        // A rewrite may have put the file in place and then failed to make that durable.
+        disk::sync_parent(&self.path)?;
         (saved.through, saved.len) = (frame.through, saved.len + line.len() as u64);
         Ok(())
     }

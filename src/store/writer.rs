@@ -9,16 +9,17 @@
 //!
 //! What is cut is fetched again. Earlier files were synced before the manifest sealed them.
 
-use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use bytes::Bytes;
 
+use super::damage::Health;
+use super::disk::{self, DiskFile};
 use super::index::{self, Checkpoint, Indexer};
 use super::log::seconds_now;
-use super::manifest::{Sealed, ServerIdentity, Timeline};
+use super::manifest::{Sealed, ServerIdentity, Succession, Timeline};
 use super::{At, Log, LogFile, StoreError, control, lock};
 use crate::binlog::MAGIC;
 use crate::binlog::batch::Batch;
@@ -35,7 +36,7 @@ pub struct LogWriter {
 /// The file being written.
 struct Tail {
     file: Arc<LogFile>,
-    handle: Arc<File>,
+    handle: Arc<DiskFile>,
     scanner: Scanner,
     indexer: Indexer,
 }
@@ -44,23 +45,22 @@ impl Tail {
     fn open(file: Arc<LogFile>, keep_contents: bool) -> Result<Self, StoreError> {
         let path = &file.path;
         path.parent().map_or(Ok(()), control::create_folder)?;
-        let handle = control::private_file().open(path).at(path)?;
+        let handle = DiskFile::open(path)?;
         let head = [&MAGIC, file.format.event().bytes()].concat();
         let mut found = vec![0; head.len()];
-        if !keep_contents || handle.read_exact_at(&mut found, 0).is_err() || found != head {
-            handle
-                .set_len(0)
-                .and_then(|()| handle.write_all_at(&head, 0))
-                .at(path)?;
-            control::sync_parent(path)?;
+        if !keep_contents || handle.file().read_exact_at(&mut found, 0).is_err() || found != head {
+            handle.set_len(0)?;
+            handle.write_at(&head, 0)?;
+            disk::sync_parent(path)?;
         }
-        let len = handle.metadata().at(path)?.len();
+        let len = handle.file().metadata().at(path)?.len();
         let mut indexer = Indexer::new(&file);
         let cause = match indexer.follow_stored(&file, len) {
             Ok(()) => "an unfinished transaction".to_owned(),
             Err(StoreError::DamagedLog { bad, .. }) => bad.to_string(),
             Err(error) => return Err(error),
         };
+        *lock(&file.health) = Health::Sound;
         if indexer.committed < len {
             let (path, end) = (path.display(), indexer.committed);
             tracing::warn!("cutting {path} from {len} to {end} bytes, to fetch again: {cause}");
@@ -78,9 +78,7 @@ impl Tail {
 
     fn cut(&mut self) -> Result<(), StoreError> {
         self.scanner = self.file.scanner(self.indexer.committed);
-        self.handle
-            .set_len(self.indexer.committed)
-            .at(&self.file.path)
+        self.handle.set_len(self.indexer.committed)
     }
 
     fn end(&self) -> Checkpoint {
@@ -136,6 +134,8 @@ impl LogWriter {
         let timeline = Timeline {
             number: previous.as_ref().map_or(1, |it| it.number),
             server,
+            first_file: previous.as_ref().map_or(1, |it| it.first_file),
+            held: previous.as_ref().and_then(|it| it.held.clone()),
         };
         if previous.as_ref() != Some(&timeline) {
             manifest.timelines.push(timeline);
@@ -154,7 +154,10 @@ impl LogWriter {
         let mut at = offset;
         for expected in bytes.chunks(1 << 20) {
             let stored = &mut stored[..expected.len()];
-            tail.handle.read_exact_at(stored, at).at(&tail.file.path)?;
+            tail.handle
+                .file()
+                .read_exact_at(stored, at)
+                .at(&tail.file.path)?;
             if stored != expected {
                 return Ok(false);
             }
@@ -168,20 +171,31 @@ impl LogWriter {
         self.tail.as_mut().map_or(Ok(()), Tail::cut)
     }
 
-    /// Seals the last file and begins the next. `gtids` is what its head says came before it.
+    /// Seals the last file and begins the next, with a `succession` on a new timeline. `gtids` is
+    /// what its head says came before it.
     pub fn begin_file(
         &mut self,
         name: &str,
         format: Format,
         gtids: &GtidSet,
+        succession: Option<Succession>,
     ) -> Result<(), StoreError> {
         let log = Arc::clone(&self.log);
         let _changing = lock(&log.changing);
         let mut manifest = lock(&log.state).manifest();
-        let timeline = manifest
+        let mut timeline = manifest
             .timelines
             .last()
             .map_or(1, |timeline| timeline.number);
+        if let Some(Succession { server, held }) = succession {
+            timeline += 1;
+            manifest.timelines.push(Timeline {
+                number: timeline,
+                server,
+                first_file: self.committed().file + 1,
+                held: Some(Arc::new(held)),
+            });
+        }
         let is_known = manifest
             .files
             .iter()
@@ -206,7 +220,7 @@ impl LogWriter {
             time: seconds_now(),
         };
         if let (Some(tail), Some(record)) = (&self.tail, manifest.files.last_mut()) {
-            tail.handle.sync_data().at(&tail.file.path)?;
+            log.sync()?;
             let checkpoints = lock(&log.state).checkpoints.clone();
             index::save(&tail.file, sealed.len, checkpoints)?;
             record.sealed = Some(sealed);
@@ -219,6 +233,11 @@ impl LogWriter {
             before,
             path: LogFile::path_in(&log.folder, timeline, name),
             sealed: OnceLock::new(),
+            held: manifest
+                .timelines
+                .last()
+                .and_then(|timeline| timeline.held.clone()),
+            health: Mutex::default(),
         });
         let tail = Tail::open(Arc::clone(&file), false)?;
         manifest.files.push(file.record());
@@ -228,6 +247,7 @@ impl LogWriter {
         if let Some(previous) = state.files.last() {
             previous.sealed.get_or_init(|| sealed);
         }
+        state.timelines = manifest.timelines;
         state.files.push(file);
         state.end = tail.end();
         state.checkpoints.clear();
@@ -262,9 +282,7 @@ impl LogWriter {
                 crate::binlog::Malformed::Truncated.at(batch.start()),
             ));
         }
-        tail.handle
-            .write_all_at(batch.bytes(), batch.start())
-            .at(&tail.file.path)?;
+        tail.handle.write_at(batch.bytes(), batch.start())?;
         observe(&tail.file, &batch);
         let followed = tail.indexer.follow(&batch).map_err(refused);
         let end = tail.end();

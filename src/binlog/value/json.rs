@@ -9,8 +9,8 @@ use crate::binlog::reader::Reader;
 
 pub const INVALID: Malformed = Malformed::Invalid("a JSON value is not valid");
 
-/// MySQL allows 100.
-pub const DEPTH_MAX: usize = 128;
+pub const TOO_DEEP: Malformed =
+    Malformed::Invalid("a JSON value is nested deeper than `json_depth` in [limits]");
 
 pub(super) mod tag {
     pub const SMALL_OBJECT: u8 = 0;
@@ -187,7 +187,9 @@ fn same(left: Json, right: Json, depth: usize, budget: &mut Budget) -> Result<bo
         (Json::Double(left), Json::Double(right)) => return Ok(left.to_bits() == right.to_bits()),
         _ => return Ok(left == right),
     };
-    if (left.is_object, left.count) != (right.is_object, right.count) || depth == DEPTH_MAX {
+    if (left.is_object, left.count) != (right.is_object, right.count)
+        || depth == crate::limits::get().json_depth
+    {
         return Ok(false);
     }
     for index in 0..left.count {

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use super::json::{Budget, DEPTH_MAX, INVALID, Json, tag};
+use super::json::{Budget, INVALID, Json, tag};
 use crate::binlog::Malformed;
 use crate::binlog::reader::Reader;
 
@@ -220,7 +220,7 @@ fn write_closed(value: Json<'_>, out: &mut Vec<u8>, budget: &mut Budget) -> Resu
 fn parse_path(path: &[u8]) -> Option<Vec<Step<'_>>> {
     let mut rest = str::from_utf8(path).ok()?.strip_prefix('$')?;
     let mut steps = Vec::new();
-    while !rest.is_empty() && steps.len() < DEPTH_MAX {
+    while !rest.is_empty() && steps.len() < crate::limits::get().json_depth {
         let step;
         (step, rest) = match rest.split_at_checked(1)? {
             ("[", inside) => {

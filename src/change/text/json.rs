@@ -7,7 +7,7 @@ use super::{float, put_base64, put_date, put_datetime, put_decimal, put_i64, put
 use crate::binlog::Malformed;
 use crate::binlog::reader::Reader;
 use crate::binlog::value::decimal::Decimal;
-use crate::binlog::value::json::{Budget, DEPTH_MAX, INVALID, Json};
+use crate::binlog::value::json::{Budget, INVALID, Json, TOO_DEEP};
 use crate::binlog::value::temporal::{self, Time};
 
 /// The bytes that fill one line of the server's base64.
@@ -61,7 +61,7 @@ impl<const QUOTED: bool> Writer<'_, QUOTED> {
             Json::Double(number) => self.double(number),
             Json::String(text) => self.string(text),
             Json::Opaque(column_type, bytes) => self.opaque(column_type, bytes)?,
-            Json::Container(_) if depth == DEPTH_MAX => return Err(INVALID),
+            Json::Container(_) if depth == crate::limits::get().json_depth => return Err(TOO_DEEP),
             Json::Container(container) => {
                 self.out.push(if container.is_object { b'{' } else { b'[' });
                 for index in 0..container.count {

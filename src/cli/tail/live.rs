@@ -74,7 +74,7 @@ fn position_of(end: &ServerEnd) -> Start {
 
 async fn reach(log: &Log, start: &Start, latest: &ServerEnd) -> Result<LogOffset, Box<dyn Error>> {
     loop {
-        if let Some(found) = start.find(log, latest)? {
+        if let Some(found) = start.find(log, (1, latest))? {
             return Ok(found);
         }
         runtime::sleep(POLL).await;

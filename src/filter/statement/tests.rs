@@ -131,21 +131,3 @@ fn a_cut_over_stops_if_its_shadow_tables_are_excluded_outright() {
         "{verdict:?}"
     );
 }
-
-#[test]
-fn text_beside_rows_passes_only_if_all_its_tables_do() {
-    let mut matcher = matcher();
-    for (text, expected) in [
-        ("UPDATE a JOIN b USING (id) SET v = 1", true),
-        ("UPDATE a JOIN secret USING (id) SET a.v = 1", false),
-        ("INSERT INTO a VALUES ('cut short", false),
-        ("SELECT f()", false),
-        ("/* secret */", false),
-    ] {
-        assert_eq!(
-            matcher.statement_text_passes(SHOP, text.as_bytes(), "shop", Dialect::default()),
-            expected,
-            "{text}"
-        );
-    }
-}

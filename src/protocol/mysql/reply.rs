@@ -28,6 +28,8 @@ impl ServerError {
     pub const NOT_SUPPORTED: u16 = 1235;
     /// The one error on which a replica stops for good.
     pub const CANNOT_READ_BINLOG: u16 = 1236;
+    pub const INSECURE_TRANSPORT: u16 = 3159;
+    pub const MARIADB_DUPLICATE_REPLICA: u16 = 4052;
 
     pub fn new(code: u16, message: impl Into<String>) -> Self {
         Self {

@@ -78,7 +78,12 @@ pub async fn serve(
         ..
     } = wire;
     let closed = socket.closed();
-    let outbox = Outbox::new(socket, sequence, &session.core.send_buffers);
+    let outbox = Outbox::new(
+        socket,
+        sequence,
+        &session.core.send_buffers,
+        &session.core.windows[session.subscription.source],
+    );
     let checksum = session.variables.of_source("binlog_checksum");
     let has_checksums = checksum.is_some_and(|name| name.eq_ignore_ascii_case("CRC32"));
     let mut stream = Stream::new(
@@ -124,7 +129,7 @@ pub async fn serve(
             stream.outbox.payload(&error.encode());
         }
     }
-    stream.outbox.flush().await
+    stream.outbox.flush().await.map_err(io::Error::other)
 }
 
 /// Finds the start, sends the stream's opening, and returns what sends the rest.
@@ -167,6 +172,13 @@ async fn start<'a>(
              SET @master_binlog_checksum = @@global.binlog_checksum first"
                 .into(),
         ));
+    }
+    if held.is_none() && session.is_replica() {
+        let (stored, server_id) = (Arc::clone(&subscription.stored), request.server_id);
+        let last_start = runtime::offload(move || stored.last_start(server_id)).await;
+        if last_start.is_some_and(|at| source.log.timeline_of(at.file) < file.timeline) {
+            return Err(DumpError::Fatal(locate::FAILED_OVER.into()));
+        }
     }
     let is_inside = searched.is_none() && request.offset > position.offset;
     if !at_event && !(is_inside && reader.counts_bytes) {

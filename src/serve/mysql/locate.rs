@@ -7,13 +7,17 @@ use super::dump::DumpError;
 use crate::binlog::FIRST_EVENT;
 use crate::binlog::gtid::{GtidSet, Uuid};
 use crate::client::{ClientError, Connection};
-use crate::feed::Window;
+use crate::feed::{Window, read_log};
 use crate::runtime;
 use crate::serve::ServedSource;
 use crate::store::{Log, LogFile, Position};
 
 /// How often the source is asked again while the log is behind a client.
 const ASK_INTERVAL: Duration = Duration::from_secs(2);
+
+/// Why positions do not carry over from one timeline to the next, and the remedy.
+pub const FAILED_OVER: &str = "the source has failed over to a server with other files and offsets; \
+                               follow by GTID, or start from SHOW BINARY LOG STATUS as a new client";
 
 /// The position at or before `name:offset`, and whether an event starts at that very offset.
 pub async fn by_offset(
@@ -34,23 +38,39 @@ pub async fn by_offset(
     let mut source_lacks_it = false;
     loop {
         let files = log.files();
+        let holds_it = |file: &&Arc<LogFile>| file.name == name && offset <= log.readable_len(file);
+        // A position in the files of a lost server is its, whatever its successor has.
+        let earlier = files
+            .iter()
+            .filter(holds_it)
+            .find(|file| Some(file.timeline) < files.last().map(|last| last.timeline));
+        if let Some(earlier) = earlier
+            && files
+                .iter()
+                .any(|file| file.name == name && file.timeline != earlier.timeline)
+        {
+            return Err(DumpError::Fatal(format!(
+                "{name}:{offset} could be in either of two files of that name: {FAILED_OVER}, after \
+                 FLUSH BINARY LOGS on the source if need be"
+            )));
+        }
         match find_file(&files, name) {
             Some(file) if offset <= log.readable_len(file) => {
-                let (log, file) = (Arc::clone(log), Arc::clone(file));
+                let file = Arc::clone(file);
                 let offset = if offset == FIRST_EVENT {
                     file.body_start()
                 } else {
                     offset
                 };
-                return Ok(runtime::offload(move || log.seek_offset(&file, offset)).await?);
+                return Ok(read_log(log, move |log| log.seek_offset(&file, offset)).await?);
             }
             Some(file) if file.sealed_len().is_some() => {
                 let len = log.readable_len(file);
                 return Err(lacking(&format!("that file ends at {len}")));
             }
-            None if files
-                .first()
-                .is_some_and(|oldest| precedes(name, &oldest.name)) =>
+            None if files.first().is_some_and(|oldest| {
+                oldest.timeline == log.timeline_of(u64::MAX) && precedes(name, &oldest.name)
+            }) =>
             {
                 return Err(lacking(
                     "the relay does not have that file, or no longer has it",
@@ -104,8 +124,8 @@ pub async fn by_gtids(
             _ => wait_until(window, has_arrived).await,
         }
     }
-    let (seeker, wanted) = (Arc::clone(log), held.clone());
-    runtime::offload(move || seeker.seek_gtids(&wanted))
+    let wanted = held.clone();
+    read_log(log, move |log| log.seek_gtids(&wanted))
         .await?
         .ok_or_else(|| {
             let before = log
@@ -153,7 +173,7 @@ async fn ask<T>(
     source: &ServedSource,
     question: impl AsyncFnOnce(&mut Connection) -> Result<T, ClientError>,
 ) -> Option<T> {
-    let url = source.url.as_ref()?;
+    let url = source.url()?;
     let answer = async {
         let mut connection = Connection::open(url).await?;
         let answer = question(&mut connection).await;

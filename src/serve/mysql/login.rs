@@ -12,15 +12,16 @@ use subtle::ConstantTimeEq;
 use super::Session;
 use super::answer::Variables;
 use crate::binlog::format::ServerVersion;
+use crate::binlog::progress::LogOffset;
 use crate::client::wire::Wire;
 use crate::protocol::mysql::handshake::{self, AuthPlugin, Greeting, Login, Nonce, capability};
 use crate::protocol::mysql::reply::{self, ServerError};
 use crate::serve::{Core, ServedSource, ServedSubscription};
+use crate::{limits, runtime};
 
 const OFFERED: u32 =
     capability::COMMON | capability::SSL | capability::CONNECT_WITH_DB | capability::LONG_AUTH_DATA;
-/// Connection attributes alone may take 64 KiB.
-const LOGIN_LEN_MAX: usize = 72 << 10;
+const FIRST_CONTACT_TIME_MAX: std::time::Duration = std::time::Duration::from_secs(3);
 
 /// `None` if the client was refused, and told why.
 pub async fn accept(
@@ -29,7 +30,14 @@ pub async fn accept(
     peer: SocketAddr,
     greets_as: usize,
 ) -> io::Result<Option<Session>> {
-    match handshake(&core, wire, peer, greets_as).await? {
+    let outcome = match handshake(&core, wire, peer, greets_as).await {
+        Err(error) if error.kind() == io::ErrorKind::InvalidData => {
+            let message = format!("{error}; see `login_packet_size` in [limits]");
+            Err(ServerError::new(ServerError::BAD_HANDSHAKE, message))
+        }
+        outcome => outcome?,
+    };
+    match outcome {
         Ok((subscription, program)) => {
             wire.send(&reply::OK).await?;
             Ok(Some(Session {
@@ -53,16 +61,24 @@ async fn handshake(
     greets_as: usize,
 ) -> io::Result<Result<(Arc<ServedSubscription>, String), ServerError>> {
     let catalog = &core.catalog;
+    wait_for_first_contact(core, greets_as).await;
     let version = match served_version(&catalog.sources[greets_as]) {
         Ok(version) => version,
         Err(refusal) => return Ok(Err(refusal)),
     };
     let greeting = greeting(version)?;
     wire.send(&greeting.encode()).await?;
-    let mut payload = wire.receive(LOGIN_LEN_MAX).await?;
+    let mut payload = wire.receive(limits::get().login_packet_size).await?;
     if Login::is_ssl_request(&payload) {
         wire.start_tls(catalog.tls.session()?).await?;
-        payload = wire.receive(LOGIN_LEN_MAX).await?;
+        payload = wire.receive(limits::get().login_packet_size).await?;
+    }
+    if catalog.require_tls && !wire.socket.is_encrypted() {
+        let message = "binrelay requires TLS; connect with SOURCE_SSL=1 or --ssl-mode=REQUIRED";
+        return Ok(Err(ServerError::new(
+            ServerError::INSECURE_TRANSPORT,
+            message,
+        )));
     }
     let mut login = match Login::parse(&payload, OFFERED) {
         Ok(login) => login,
@@ -72,7 +88,7 @@ async fn handshake(
     // A client with another plugin has sent no usable proof, and waits to be asked.
     if login.plugin != Some(greeting.plugin) && login.capabilities & capability::PLUGIN_AUTH != 0 {
         wire.send(&plugin.switch_request(&greeting.nonce)).await?;
-        login.proof = wire.receive(LOGIN_LEN_MAX).await?;
+        login.proof = wire.receive(limits::get().login_packet_size).await?;
     }
 
     let subscription = catalog.subscriptions.get(&login.user);
@@ -108,6 +124,7 @@ async fn handshake(
         tracing::warn!("refused a login from {peer}: {message}");
         return Ok(Err(ServerError::new(ServerError::ACCESS_DENIED, message)));
     }
+    wait_for_first_contact(core, subscription.source).await;
     if let Err(refusal) = check_source(&catalog.sources[subscription.source], &greeting) {
         return Ok(Err(refusal));
     }
@@ -115,6 +132,12 @@ async fn handshake(
         wire.queue(&[handshake::AUTH_MORE_DATA, handshake::SHA2_ACCEPTED]);
     }
     Ok(Ok((Arc::clone(subscription), login.program)))
+}
+
+/// A replica that is refused stays away for a minute, so on a first start it is kept waiting.
+async fn wait_for_first_contact(core: &Core, source: usize) {
+    let first_file = core.windows[source].wait_beyond(LogOffset::default());
+    runtime::timeout(FIRST_CONTACT_TIME_MAX, first_file).await;
 }
 
 /// The source's version, which decides what clients ask and expect.

@@ -25,7 +25,6 @@ use crate::protocol::mysql::reply::{self, ServerError};
 use crate::runtime::{self, Socket};
 use answer::Variables;
 
-const LOGIN_TIME_MAX: Duration = Duration::from_secs(10);
 /// MySQL's own `wait_timeout`. Clients keep a second connection for questions.
 const IDLE_TIME_MAX: Duration = Duration::from_secs(8 * 3600);
 /// Room for a GTID set with a quarter of a million gaps.
@@ -47,13 +46,14 @@ struct Session {
 /// Serves one connection, whose greeting names the version of the source `greets_as`.
 pub async fn serve(core: Rc<Core>, socket: Socket, peer: SocketAddr, greets_as: usize) {
     let mut wire = Wire::new(socket);
-    let login = runtime::timeout(
-        LOGIN_TIME_MAX,
-        login::accept(core, &mut wire, peer, greets_as),
-    );
-    if let Some(Ok(Some(session))) = login.await
-        && let Err(error) = session.serve(wire).await
-    {
+    let time = crate::limits::get().login_time;
+    let outcome =
+        match runtime::timeout(time, login::accept(core, &mut wire, peer, greets_as)).await {
+            Some(Ok(Some(session))) => session.serve(wire).await,
+            Some(outcome) => outcome.map(drop),
+            None => return tracing::warn!("{peer} did not log in within `login_time`, {time:?}"),
+        };
+    if let Err(error) = outcome {
         tracing::debug!("{peer}: {error}");
     }
 }

@@ -1,16 +1,19 @@
 //! Gathers events into packets, and packets into few large writes.
 
 use std::cell::{Cell, RefCell};
-use std::io;
+use std::sync::Arc;
 
-use bytes::Bytes;
-
+use super::dump::DumpError;
 use crate::binlog::batch::{Batch, Entry};
+use crate::binlog::event::Kind;
+use crate::feed::Window;
 use crate::protocol::mysql::packet::{self, PAYLOAD_LEN_MAX};
 use crate::runtime::Socket;
+use crate::store::LogFile;
 
-/// From this length on, an event is sent from its batch and not copied.
-const SHARED_LEN_MIN: usize = 32 << 10;
+/// From this length on, a stored event is taken from the log piece by piece as it is sent, so that
+/// a stalled subscriber does not hold it.
+const DEFERRED_LEN_MIN: usize = 32 << 10;
 /// How much is gathered for one write with a buffer from the pool, and without one.
 const LARGE_WRITE_LEN: usize = 256 << 10;
 const SMALL_WRITE_LEN: usize = 16 << 10;
@@ -35,15 +38,24 @@ impl SendBuffers {
     fn take(&self) -> Option<Vec<u8>> {
         self.idle.borrow_mut().pop().or_else(|| {
             self.unmade.set(self.unmade.get().checked_sub(1)?);
-            Some(Vec::with_capacity(LARGE_WRITE_LEN + SHARED_LEN_MIN))
+            Some(Vec::with_capacity(LARGE_WRITE_LEN + DEFERRED_LEN_MIN))
         })
     }
 
     fn give_back(&self, mut buffer: Vec<u8>) {
         buffer.clear();
-        buffer.shrink_to(LARGE_WRITE_LEN + SHARED_LEN_MIN);
+        buffer.shrink_to(LARGE_WRITE_LEN + DEFERRED_LEN_MIN);
         self.idle.borrow_mut().push(buffer);
     }
+}
+
+/// A packet's worth of a large event.
+struct Deferred {
+    /// The length of the buffer that precedes it.
+    at: usize,
+    file: Arc<LogFile>,
+    offset: u64,
+    len: usize,
 }
 
 pub struct Outbox<'a> {
@@ -51,8 +63,10 @@ pub struct Outbox<'a> {
     pool: &'a SendBuffers,
     buffer: Vec<u8>,
     is_pooled: bool,
-    /// Large parts, each with the length of `buffer` that precedes it.
-    shared: Vec<(usize, Bytes)>,
+    deferred: Vec<Deferred>,
+    window: &'a Window,
+    /// The file that stored events come from.
+    pub file: Option<Arc<LogFile>>,
     sequence: u8,
     /// The length of all events so far.
     pub event_bytes: u64,
@@ -61,14 +75,16 @@ pub struct Outbox<'a> {
 }
 
 impl<'a> Outbox<'a> {
-    pub fn new(socket: Socket, sequence: u8, pool: &'a SendBuffers) -> Self {
-        let (buffer, shared) = (Vec::new(), Vec::new());
+    pub fn new(socket: Socket, sequence: u8, pool: &'a SendBuffers, window: &'a Window) -> Self {
+        let (buffer, deferred) = (Vec::new(), Vec::new());
         Self {
             socket,
             pool,
             buffer,
             is_pooled: false,
-            shared,
+            deferred,
+            window,
+            file: None,
             sequence,
             event_bytes: 0,
             mark: None,
@@ -83,15 +99,10 @@ impl<'a> Outbox<'a> {
     #[inline]
     pub fn needs_flush(&mut self) -> bool {
         if self.buffer.len() < SMALL_WRITE_LEN {
-            return !self.shared.is_empty();
+            return !self.deferred.is_empty();
         }
-        if !self.is_pooled
-            && let Some(mut large) = self.pool.take()
-        {
-            large.extend_from_slice(&self.buffer);
-            (self.buffer, self.is_pooled) = (large, true);
-        }
-        !self.is_pooled || self.buffer.len() >= LARGE_WRITE_LEN || !self.shared.is_empty()
+        self.take_large_buffer();
+        !self.is_pooled || self.buffer.len() >= LARGE_WRITE_LEN || !self.deferred.is_empty()
     }
 
     #[inline]
@@ -103,7 +114,7 @@ impl<'a> Outbox<'a> {
     pub fn take_back(&mut self) {
         if let Some((len, sequence)) = self.mark.take() {
             self.buffer.truncate(len);
-            self.shared.retain(|(at, _)| *at <= len);
+            self.deferred.retain(|part| part.at <= len);
             self.sequence = sequence;
         }
     }
@@ -115,10 +126,10 @@ impl<'a> Outbox<'a> {
 
     #[inline]
     pub fn event(&mut self, event: &[u8]) {
-        if event.len() >= SHARED_LEN_MIN {
-            return self.share(Bytes::copy_from_slice(event));
-        }
         self.event_bytes += event.len() as u64;
+        if event.len() + 1 >= PAYLOAD_LEN_MAX {
+            return self.payload(&[&[0], event].concat());
+        }
         let [low, middle, high, sequence] = packet::header(event.len() + 1, &mut self.sequence);
         self.buffer
             .extend_from_slice(&[low, middle, high, sequence, 0]);
@@ -127,42 +138,114 @@ impl<'a> Outbox<'a> {
 
     #[inline]
     pub fn stored_event(&mut self, batch: &Batch, entry: &Entry) {
-        match batch.event(entry).bytes() {
-            event if event.len() < SHARED_LEN_MIN => self.event(event),
-            event => self.share(batch.bytes().slice_ref(event)),
+        let event = batch.event(entry).bytes();
+        match &self.file {
+            Some(file) if event.len() >= DEFERRED_LEN_MIN => {
+                self.defer(Arc::clone(file), batch.start_of(entry), event.len());
+            }
+            _ => self.event(event),
         }
     }
 
-    fn share(&mut self, mut event: Bytes) {
-        self.event_bytes += event.len() as u64;
+    /// Adds the small, ordinary events at the start of `entries` while there is room for them, and
+    /// returns how many. This loop is most of what an unfiltered reader costs.
+    pub fn stored_events(&mut self, batch: &Batch, entries: &[Entry]) -> usize {
+        let (start, mut count) = (self.buffer.len(), 0);
+        let limit = if self.is_pooled {
+            LARGE_WRITE_LEN
+        } else {
+            SMALL_WRITE_LEN
+        };
+        let (mut buffer, mut sequence) = (std::mem::take(&mut self.buffer), self.sequence);
+        for entry in entries {
+            let event = batch.event(entry).bytes();
+            let is_special = matches!(entry.kind, Kind::ROTATE | Kind::ANNOTATE_ROWS);
+            if is_special || event.len() >= DEFERRED_LEN_MIN || buffer.len() >= limit {
+                break;
+            }
+            let [low, middle, high, number] = packet::header(event.len() + 1, &mut sequence);
+            buffer.extend_from_slice(&[low, middle, high, number, 0]);
+            buffer.extend_from_slice(event);
+            count += 1;
+        }
+        self.event_bytes += (buffer.len() - start - count * (packet::HEADER_LEN + 1)) as u64;
+        (self.buffer, self.sequence) = (buffer, sequence);
+        count
+    }
+
+    fn defer(&mut self, file: Arc<LogFile>, mut offset: u64, mut left: usize) {
+        self.event_bytes += left as u64;
         // The byte that marks an event counts towards the first packet.
         let mut marker: &[u8] = &[0];
         loop {
-            let len = (marker.len() + event.len()).min(PAYLOAD_LEN_MAX);
+            let packet_len = (marker.len() + left).min(PAYLOAD_LEN_MAX);
             self.buffer
-                .extend_from_slice(&packet::header(len, &mut self.sequence));
+                .extend_from_slice(&packet::header(packet_len, &mut self.sequence));
             self.buffer.extend_from_slice(marker);
-            self.shared
-                .push((self.buffer.len(), event.split_to(len - marker.len())));
-            if len < PAYLOAD_LEN_MAX {
+            let (at, len) = (self.buffer.len(), packet_len - marker.len());
+            self.deferred.push(Deferred {
+                at,
+                file: Arc::clone(&file),
+                offset,
+                len,
+            });
+            if packet_len < PAYLOAD_LEN_MAX {
                 return;
             }
-            marker = &[];
+            (marker, offset, left) = (&[], offset + len as u64, left - len);
         }
     }
 
-    pub async fn flush(&mut self) -> io::Result<()> {
+    pub async fn flush(&mut self) -> Result<(), DumpError> {
         self.mark = None;
-        let mut sent = 0;
-        for (at, part) in std::mem::take(&mut self.shared) {
-            self.socket
-                .write(&mut self.buffer[sent..at].to_vec())
-                .await?;
-            self.socket.write_shared(part).await?;
-            sent = at;
+        if !self.deferred.is_empty() {
+            self.take_large_buffer();
+            let first = self.deferred[0].at;
+            let between = self.buffer.split_off(first);
+            let mut copied = 0;
+            for part in std::mem::take(&mut self.deferred) {
+                self.buffer
+                    .extend_from_slice(&between[copied..part.at - first]);
+                copied = part.at - first;
+                // Half an event is out, so no error packet can follow.
+                self.pass_through(part)
+                    .await
+                    .map_err(std::io::Error::other)?;
+            }
+            self.buffer.extend_from_slice(&between[copied..]);
         }
-        self.buffer.drain(..sent);
-        self.socket.write(&mut self.buffer).await
+        self.socket.write(&mut self.buffer).await?;
+        if !self.is_pooled {
+            self.buffer.shrink_to(SMALL_WRITE_LEN + DEFERRED_LEN_MIN);
+        }
+        Ok(())
+    }
+
+    async fn pass_through(&mut self, mut part: Deferred) -> Result<(), DumpError> {
+        let write_len = if self.is_pooled {
+            LARGE_WRITE_LEN
+        } else {
+            SMALL_WRITE_LEN + DEFERRED_LEN_MIN
+        };
+        while part.len > 0 {
+            if self.buffer.len() >= write_len {
+                self.socket.write(&mut self.buffer).await?;
+            }
+            let len = part.len.min(write_len - self.buffer.len());
+            let piece = self.window.bytes(&part.file, part.offset, len).await?;
+            self.buffer.extend_from_slice(&piece);
+            (part.offset, part.len) = (part.offset + piece.len() as u64, part.len - piece.len());
+        }
+        Ok(())
+    }
+
+    fn take_large_buffer(&mut self) {
+        if !self.is_pooled
+            && let Some(mut large) = self.pool.take()
+        {
+            large.extend_from_slice(&self.buffer);
+            (self.buffer, self.is_pooled) = (large, true);
+        }
     }
 
     /// Gives back the large buffer, which must have been flushed.

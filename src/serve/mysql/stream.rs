@@ -74,7 +74,8 @@ impl<'a> Stream<'a> {
         self.enter(file, offset, &file.format.resumed_event(false));
     }
 
-    fn enter(&mut self, file: &LogFile, offset: u64, format_event: &[u8]) {
+    fn enter(&mut self, file: &Arc<LogFile>, offset: u64, format_event: &[u8]) {
+        self.outbox.file = Some(Arc::clone(file));
         self.made(|stamp, out| stamp.fake_rotate(out, &file.name, offset));
         self.outbox.event(format_event);
         self.file_name.clone_from(&file.name);

@@ -155,6 +155,12 @@ impl SchemaFollower {
         self.arrive(file, file.body_start());
     }
 
+    /// An answer of the previous server holds at a position that the log will never reach.
+    pub fn forget_questions(&mut self) {
+        self.awaited = None;
+        self.taken.clear();
+    }
+
     /// Notes that the log is whole up to `offset`.
     fn arrive(&mut self, file: &LogFile, offset: u64) {
         self.reached = self

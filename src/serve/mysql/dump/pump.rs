@@ -8,11 +8,12 @@ use crate::binlog::batch::{Batch, Entry};
 use crate::binlog::event::Kind;
 use crate::binlog::gtid_event::gtid_of;
 use crate::binlog::progress::LogOffset;
-use crate::feed::{Feed, ReplicaVisit, Run, Step};
+use crate::feed::{Feed, ReplicaVisit, Run, Step, read_log};
 use crate::filter::Matcher;
 use crate::filter::rewrite::{EventSink, Judge, Next, Rewriter};
 use crate::runtime;
 use crate::serve::mysql::Session;
+use crate::serve::mysql::locate::FAILED_OVER;
 use crate::serve::mysql::skip::Skipper;
 use crate::serve::mysql::stream::{Received, Stream};
 
@@ -88,9 +89,12 @@ impl<'a> Pump<'a> {
             .unwrap_or_default();
         let (mut last_write, mut turn_len) = (Instant::now(), 0);
         loop {
-            let mut is_idle = false;
+            let (mut is_idle, timeline) = (false, self.feed.file().timeline);
             match self.feed.next().await? {
                 Step::Events(run) => turn_len += self.send_run(run, stream).await?,
+                Step::NextFile if self.feed.file().timeline != timeline && !self.reader.by_gtid => {
+                    return Err(DumpError::Fatal(FAILED_OVER.into()));
+                }
                 Step::NextFile => {
                     stream.begin_file(self.feed.file(), false);
                     self.has_skipped = false;
@@ -160,7 +164,7 @@ impl<'a> Pump<'a> {
 
     /// Returns how many bytes of the log it went through.
     async fn send_run(&mut self, run: Run, stream: &mut Stream<'_>) -> Result<u64, DumpError> {
-        let (from, mut count) = (self.feed.position().offset, 0);
+        let (from, mut count) = (run.batch.start_of(&run.entries()[0]), 0);
         let outcome = self.send_events(&run, &mut count, stream);
         self.feed.consume(run, count);
         self.sent_until = self.sent_until.max(self.feed.position());
@@ -209,7 +213,14 @@ impl<'a> Pump<'a> {
         let filters = self.filters && !(is_first && judge.matcher.filter().is_unfiltered(0));
         self.rewriter.begin_batch(batch);
         let mut pause = Pause::Resume;
-        for entry in run.entries() {
+        while let Some(entry) = run.entries().get(*done) {
+            let is_plain = !self.filters && self.skipper.is_none();
+            if is_plain && self.send_plain(batch, &run.entries()[*done..], done, stream) {
+                match stream.outbox.needs_flush() {
+                    true => break,
+                    false => continue,
+                }
+            }
             if self.place == Place::Between || entry.marks.starts_transaction() {
                 if self.feed.file().at(batch.start_of(entry)) < self.first && !is_head(entry) {
                     pause = Pause::JumpToFirst;
@@ -240,6 +251,30 @@ impl<'a> Pump<'a> {
         }
         self.first_filter = first_filter;
         Ok(pause)
+    }
+
+    /// Sends as many events as need no decision; false if there are none.
+    fn send_plain(
+        &mut self,
+        batch: &Batch,
+        entries: &[Entry],
+        done: &mut usize,
+        stream: &mut Stream<'_>,
+    ) -> bool {
+        if stream.received != Received::Nothing {
+            return false;
+        }
+        let count = stream.outbox.stored_events(batch, entries);
+        let Some(last) = entries[..count].last() else {
+            return false;
+        };
+        self.place = if last.marks.ends_at_boundary() {
+            Place::Between
+        } else {
+            Place::Sending
+        };
+        *done += count;
+        true
     }
 
     /// Decides whether the client gets the transaction, or lone event, that starts at `entry`.
@@ -338,12 +373,9 @@ impl<'a> Pump<'a> {
 
     /// Whether the client was sent the XA transaction that the next event resolves.
     async fn was_sent(&self, xid: &str) -> Result<bool, DumpError> {
-        let (log, file) = (
-            Arc::clone(&self.session.source().log),
-            Arc::clone(self.feed.file()),
-        );
-        let offset = self.feed.position().offset;
-        let (position, _) = runtime::offload(move || log.seek_offset(&file, offset)).await?;
+        let (file, offset) = (Arc::clone(self.feed.file()), self.feed.position().offset);
+        let seek = move |log: &crate::store::Log| log.seek_offset(&file, offset);
+        let (position, _) = read_log(&self.session.source().log, seek).await?;
         // Prepared before the log began: the client has it from elsewhere, or will say so.
         let Some(xa) = position.progress.prepared.get(xid) else {
             return Ok(true);

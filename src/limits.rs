@@ -1,0 +1,45 @@
+//! The bounds on what peers and data may ask of the process. `[limits]` sets them.
+
+use std::sync::OnceLock;
+use std::time::Duration;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Limits {
+    /// On all ports together.
+    pub connections: usize,
+    pub login_time: Duration,
+    /// Connection attributes alone may take 64 KiB.
+    pub login_packet_size: usize,
+    /// MySQL itself allows 100.
+    pub json_depth: usize,
+    /// Of one event or value. No server writes a larger one.
+    pub decompressed_size: usize,
+}
+
+const DEFAULT: Limits = Limits {
+    connections: 4096,
+    login_time: Duration::from_secs(10),
+    login_packet_size: 72 << 10,
+    json_depth: 128,
+    decompressed_size: (1 << 30) + (1 << 16),
+};
+
+static CHOSEN: OnceLock<Limits> = OnceLock::new();
+
+impl Default for Limits {
+    fn default() -> Self {
+        DEFAULT
+    }
+}
+
+impl Limits {
+    /// Makes these the process's limits, unless it has some already.
+    pub fn install(&self) {
+        CHOSEN.get_or_init(|| self.clone());
+    }
+}
+
+#[inline]
+pub fn get() -> &'static Limits {
+    CHOSEN.get().unwrap_or(&DEFAULT)
+}

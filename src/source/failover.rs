@@ -1,0 +1,161 @@
+//! Goes on from another server, on a new timeline, when the log's own is lost.
+
+use std::time::Duration;
+
+use super::follow::FileHead;
+use super::{Ingest, IngestError, identify, locate};
+use crate::binlog::format::ServerVersion;
+use crate::binlog::gtid::GtidSet;
+use crate::client::url::ServerUrl;
+use crate::client::{ClientError, Connection};
+use crate::runtime;
+use crate::store::{ServerIdentity, Succession};
+
+/// With a standby waiting, a server that takes longer to log in counts as unreachable.
+pub const LOGIN_TIME_MAX: Duration = Duration::from_secs(3);
+
+impl Ingest {
+    /// Tries each address in turn. On success the log's server is one that answers; otherwise the
+    /// error says what is wrong with each.
+    pub(super) async fn fail_over(&mut self) -> Result<(), String> {
+        let current = self.url().address();
+        let (mut urls, last): (Vec<_>, Vec<_>) = self
+            .settings
+            .urls()
+            .cloned()
+            .partition(|url| url.address() != current);
+        urls.extend(last);
+        let mut objections = Vec::new();
+        for url in urls {
+            match self.take_over_from(&url).await {
+                Ok(()) => return Ok(()),
+                Err(error) if url.address() == current && error.is_unreachable() => {}
+                Err(error) => objections.push(format!("cannot go on from {url}: {error}")),
+            }
+        }
+        Err(objections.join("; "))
+    }
+
+    async fn take_over_from(&mut self, url: &ServerUrl) -> Result<(), IngestError> {
+        let login = runtime::timeout(LOGIN_TIME_MAX, Connection::open(url)).await;
+        let mut connection = login.ok_or(ClientError::Silent(LOGIN_TIME_MAX))??;
+        let server = identify(&mut connection, url).await?;
+        let log = self.intake.writer().log();
+        let (Some((_, previous)), Some(end)) = (log.server(), log.end()) else {
+            return Err(unfit(
+                "the log is still empty, so it has no place to go on from",
+            ));
+        };
+        if previous.is_same_server(&server) {
+            return Ok(self.intake.describe_server(server)?);
+        }
+        let ours = end.progress.gtids;
+        let held = self
+            .check_successor(&mut connection, &previous, &server, &ours)
+            .await?;
+
+        let files = connection.binlog_files().await?;
+        let starts_early = |head: &FileHead| held.contains_all(&head.gtids);
+        let name = locate::last_file(url, &files, starts_early)
+            .await?
+            .ok_or_else(purged)?;
+        let mut stream = connection
+            .dump(0, (&name, 4), self.settings.heartbeat)
+            .await?;
+        let head = FileHead::read(&mut stream, name).await?;
+        tracing::warn!(
+            "source {}: failing over from {previous} to {server} ({url}), after '{ours}'",
+            self.settings.name
+        );
+        let succession = Succession { server, held };
+        Ok(self
+            .intake
+            .begin_file(&head.name, head.format, &head.gtids, Some(succession))?)
+    }
+
+    /// Returns the transactions that the server's files may repeat.
+    async fn check_successor(
+        &self,
+        connection: &mut Connection,
+        previous: &ServerIdentity,
+        server: &ServerIdentity,
+        ours: &GtidSet,
+    ) -> Result<GtidSet, IngestError> {
+        let is_mariadb = connection.version().is_mariadb();
+        if ServerVersion::parse(&previous.version).is_mariadb() != is_mariadb {
+            return Err(unfit("MySQL and MariaDB do not share GTIDs"));
+        }
+        let has_gtids =
+            |it: &ServerIdentity| it.variables.get("gtid_mode").is_some_and(|on| on == "ON");
+        if ours.is_empty() || !(is_mariadb || has_gtids(previous) && has_gtids(server)) {
+            return Err(unfit(
+                "without GTIDs, nothing tells where its binlog continues the log; set \
+                 gtid_mode=ON on all servers",
+            ));
+        }
+        let logs_updates = match connection.variable("log_replica_updates").await? {
+            None => connection.variable("log_slave_updates").await?,
+            found => found,
+        };
+        if !matches!(logs_updates.as_deref(), Some("1" | "ON")) {
+            return Err(unfit(
+                "its binlog lacks what it replicates; start it with log_replica_updates \
+                 (log_slave_updates)",
+            ));
+        }
+        if is_mariadb {
+            // The last GTID of each domain and server, since a number alone proves nothing.
+            let state = connection
+                .variable("gtid_binlog_state")
+                .await?
+                .unwrap_or_default();
+            let logged = || {
+                state
+                    .split(',')
+                    .filter_map(|gtid| gtid.parse::<GtidSet>().ok())
+            };
+            let has_all = ours.domains().all(|last| {
+                logged().flat_map(|one| one.domains().next()).any(|it| {
+                    (it.domain, it.server_id) == (last.domain, last.server_id)
+                        && it.sequence >= last.sequence
+                })
+            });
+            return has_all.then(|| ours.clone()).ok_or_else(|| {
+                unfit(format!(
+                    "it lacks transactions that the log holds: it has '{state}', and the log \
+                     '{ours}'. Let it catch up; if it cannot, it will reuse their numbers, so \
+                     start a new log"
+                ))
+            });
+        }
+        let theirs = connection.executed_gtids().await?;
+        let name = server.uuid.as_deref().unwrap_or_default();
+        let accepted = self.settings.accept_loss_on.as_deref();
+        if !theirs.contains_all(ours) && !accepted.is_some_and(|it| it.eq_ignore_ascii_case(name)) {
+            return Err(unfit(format!(
+                "it lacks transactions that the log holds: it has '{theirs}', and the log \
+                 '{ours}'. Let it catch up; or, to follow it though subscribers keep rows that \
+                 it never had, set accept_loss_on = \"{name}\" for this source"
+            )));
+        }
+        let unlogged = connection
+            .variable("gtid_purged")
+            .await?
+            .unwrap_or_default();
+        if !unlogged
+            .parse()
+            .is_ok_and(|unlogged| ours.contains_all(&unlogged))
+        {
+            return Err(purged());
+        }
+        Ok(ours.clone())
+    }
+}
+
+fn unfit(cause: impl Into<String>) -> IngestError {
+    IngestError::Unfit(cause.into())
+}
+
+fn purged() -> IngestError {
+    unfit("it has purged transactions that the log lacks")
+}

@@ -1,0 +1,80 @@
+//! Fetches a stored file again when a reader has found it damaged.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Buf;
+
+use super::follow::FileHead;
+use super::{IngestError, SourceSettings};
+use crate::client::Connection;
+use crate::protocol::mysql::ProtocolError;
+use crate::protocol::mysql::dump::DumpItem;
+use crate::runtime;
+use crate::store::{Log, LogFile};
+
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
+
+/// Never ends.
+pub async fn run(settings: SourceSettings, log: Arc<Log>) {
+    let _repairing = log.offer_repairs();
+    loop {
+        runtime::sleep(POLL_INTERVAL).await;
+        let Some(file) = log.damaged_file() else {
+            continue;
+        };
+        let (source, name) = (&settings.name, &file.name);
+        let outcome = fetch_again(&settings, &log, &file).await;
+        match &outcome {
+            Ok(()) => {
+                tracing::warn!("source {source}: {name} was damaged, and has been fetched again")
+            }
+            Err(error) => tracing::error!(
+                "source {source}: {name} is damaged, and cannot be fetched again: {error}"
+            ),
+        }
+        file.end_repair(outcome.is_ok());
+    }
+}
+
+async fn fetch_again(
+    settings: &SourceSettings,
+    log: &Log,
+    file: &LogFile,
+) -> Result<(), IngestError> {
+    let other_file = || IngestError::Unfit("the source no longer has that file".into());
+    let server = log
+        .server()
+        .filter(|(timeline, _)| *timeline == file.timeline);
+    let url = settings.url_of(&server.ok_or_else(other_file)?.1);
+    let stream = Connection::open(url)
+        .await?
+        .dump(0, (&file.name, 4), settings.heartbeat)
+        .await;
+    let mut stream = stream?;
+    let head = match FileHead::read(&mut stream, file.name.clone()).await {
+        Err(IngestError::Client(error)) if error.server_code().is_some() => {
+            return Err(other_file());
+        }
+        outcome => outcome?,
+    };
+    if head.format != *file.format {
+        return Err(other_file());
+    }
+    let (len, mut events) = (log.readable_len(file), head.events);
+    let (patch, mut scanner) = (file.begin_patch()?, file.scanner(file.body_start()));
+    while scanner.offset() < len {
+        if events.is_empty() {
+            let DumpItem::Events(more) = stream.next().await? else {
+                return Err(other_file());
+            };
+            events = more;
+        }
+        let batch = scanner
+            .scan(&events)
+            .map_err(|bad| ProtocolError(bad.to_string()))?;
+        events.advance(batch.bytes().len());
+        patch.write(&batch, len)?;
+    }
+    Ok(patch.finish()?)
+}

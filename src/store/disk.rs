@@ -1,0 +1,129 @@
+//! Every change that the store makes to the disk, so that tests can put a faulty one in its place.
+
+#[cfg(test)]
+pub mod faulty;
+
+use std::fs::{self, DirBuilder, File};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+#[cfg(test)]
+use faulty::intercept;
+
+use super::{At, StoreError};
+
+/// What is about to be done to a path.
+#[cfg_attr(
+    not(test),
+    expect(dead_code, reason = "only the faulty disk reads the fields")
+)]
+#[derive(Debug, Clone, Copy)]
+pub enum Change<'a> {
+    Create,
+    Write { bytes: &'a [u8], offset: u64 },
+    Resize,
+    Sync,
+    SyncFolder,
+    RenameTo(&'a Path),
+    Remove,
+}
+
+#[cfg(not(test))]
+#[inline]
+fn intercept(_: &Path, _: Change<'_>, act: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
+    act()
+}
+
+/// A file that is open for writing, and that only its owner may read.
+#[derive(Debug)]
+pub struct DiskFile {
+    file: File,
+    path: PathBuf,
+}
+
+impl DiskFile {
+    /// Creates it if it is missing.
+    pub fn open(path: &Path) -> Result<Self, StoreError> {
+        let mut options = File::options();
+        options.read(true).write(true).create(true).mode(0o600);
+        let mut opened = Err(io::ErrorKind::NotFound.into());
+        let open = || options.open(path).map(|file| opened = Ok(file));
+        let file = intercept(path, Change::Create, open).and(opened).at(path)?;
+        Ok(Self {
+            file,
+            path: path.to_owned(),
+        })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// For reading and locking.
+    pub fn file(&self) -> &File {
+        &self.file
+    }
+
+    pub fn write_at(&self, bytes: &[u8], offset: u64) -> Result<(), StoreError> {
+        self.change(Change::Write { bytes, offset }, || {
+            self.file.write_all_at(bytes, offset)
+        })
+    }
+
+    pub fn set_len(&self, len: u64) -> Result<(), StoreError> {
+        self.change(Change::Resize, || self.file.set_len(len))
+    }
+
+    /// After a failure the kernel may forget the unsynced writes, and a second call succeed without
+    /// them: they must be written again first.
+    pub fn sync(&self) -> Result<(), StoreError> {
+        self.change(Change::Sync, || self.file.sync_data())
+    }
+
+    fn change(
+        &self,
+        change: Change<'_>,
+        act: impl FnOnce() -> io::Result<()>,
+    ) -> Result<(), StoreError> {
+        intercept(&self.path, change, act).at(&self.path)
+    }
+}
+
+pub fn rename(from: &Path, to: &Path) -> Result<(), StoreError> {
+    intercept(from, Change::RenameTo(to), || fs::rename(from, to)).at(to)
+}
+
+/// A file that is already gone is no error.
+pub fn remove(path: &Path) -> Result<(), StoreError> {
+    match intercept(path, Change::Remove, || fs::remove_file(path)) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        outcome => outcome.at(path),
+    }
+}
+
+/// Creates a folder and its parents, durably and for their owner alone.
+pub fn create_folder(path: &Path) -> Result<(), StoreError> {
+    if path.as_os_str().is_empty() || path.is_dir() {
+        return Ok(());
+    }
+    path.parent().map_or(Ok(()), create_folder)?;
+    DirBuilder::new()
+        .mode(0o700)
+        .recursive(true)
+        .create(path)
+        .at(path)?;
+    sync_parent(path)
+}
+
+/// Makes the creation, renaming or removal of `path` durable.
+pub fn sync_parent(path: &Path) -> Result<(), StoreError> {
+    let parent = path
+        .parent()
+        .filter(|parent| !parent.as_os_str().is_empty());
+    let parent = parent.unwrap_or(Path::new("."));
+    intercept(parent, Change::SyncFolder, || {
+        File::open(parent)?.sync_all()
+    })
+    .at(parent)
+}

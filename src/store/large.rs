@@ -1,0 +1,48 @@
+//! Keeps one copy of a very large event in memory, however many readers come to it.
+
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+
+use super::{StoreError, lock};
+
+/// From this length on, an event is read here, and no core keeps its batch for later.
+pub const LARGE_LEN_MIN: usize = 4 << 20;
+/// How long to wait for the previous large event to be let go.
+const PATIENCE: Duration = Duration::from_millis(500);
+
+static LATEST: Mutex<Option<(PathBuf, u64, Weak<Vec<u8>>)>> = Mutex::new(None);
+
+struct Shared(Arc<Vec<u8>>);
+
+impl AsRef<[u8]> for Shared {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+/// The event at `offset` of `path`, from memory or else by `read`.
+pub(super) fn event(
+    path: &Path,
+    offset: u64,
+    read: impl FnOnce() -> Result<Vec<u8>, StoreError>,
+) -> Result<Bytes, StoreError> {
+    let mut latest = lock(&LATEST);
+    if let Some((their_path, their_offset, bytes)) = &*latest {
+        if let Some(bytes) = bytes
+            .upgrade()
+            .filter(|_| (&**their_path, *their_offset) == (path, offset))
+        {
+            return Ok(Bytes::from_owner(Shared(bytes)));
+        }
+        let since = Instant::now();
+        while bytes.strong_count() > 0 && since.elapsed() < PATIENCE {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    }
+    let bytes = Arc::new(read()?);
+    *latest = Some((path.to_owned(), offset, Arc::downgrade(&bytes)));
+    Ok(Bytes::from_owner(Shared(bytes)))
+}

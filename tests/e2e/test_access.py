@@ -1,0 +1,100 @@
+"""Certificates, required TLS, secrets, and the limits on those who have not logged in."""
+
+import socket
+import ssl
+import stat
+from urllib.parse import quote
+
+import pymysql
+import pytest
+
+from e2e.common import assert_same_files, busy_source
+from harness import certificate
+from harness.endpoint import Endpoint
+from harness.ports import HOST
+from harness.relay import PASSWORD
+from harness.wait import DEADLINE, until
+
+
+def test_the_sources_certificate_is_verified(lab):
+    authority, key = certificate.create(lab.folder, "authority")
+    stranger, _ = certificate.create(lab.folder, "stranger")
+    chain, private = certificate.create(lab.folder, "localhost", signed_by=(authority, key))
+    source = busy_source(lab, options={"ssl-cert": str(chain), "ssl-key": str(private), "ssl-ca": str(authority)})
+
+    def relay_for(host, options):
+        return lab.relay(source, wait=False, url=f"{source.login.url.replace(HOST, host)}?{options}")
+
+    for host, options in (("localhost", "verify-identity"), (HOST, "verify-ca")):
+        relay = relay_for(host, f"ssl-mode={options}&ssl-ca={quote(str(authority))}")
+        relay.wait_for_login()
+        assert_same_files(relay, source)
+    for host, options, complaint in (
+        (HOST, f"ssl-ca={quote(str(authority))}", "not valid for name"),
+        ("localhost", f"ssl-mode=verify-ca&ssl-ca={quote(str(stranger))}", "UnknownIssuer"),
+        ("localhost", "ssl-mode=verify-identity", "UnknownIssuer|no certificate authority"),
+    ):
+        relay = relay_for(host, options)
+        relay.wait_for_log(f"TLS failed.*({complaint})")
+        assert not relay.binlogs()
+
+
+def test_require_tls(lab):
+    relay = lab.relay(busy_source(lab))
+    relay.stop()
+    relay.config["listen"]["require_tls"] = True
+    relay.start(wait=False)
+    context = ssl.create_default_context(cafile=relay.data / "tls/certificate.pem")
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    relay.wait_for_log(r"MySQL port[\s\S]*MySQL port")
+    with pytest.raises(pymysql.Error, match="3159"):
+        relay.endpoint().connect()
+    relay.endpoint().connect(ssl=context, ssl_disabled=False).close()
+
+
+def test_no_password_is_logged_or_stored_and_the_data_is_private(lab):
+    source = busy_source(lab)
+    relay = lab.idle_relay({"source": {"main": {"url": source.login.url}}, "subscription": {"all": {}}})
+    relay.data.mkdir(mode=0o755)
+    relay.start()
+    with pytest.raises(pymysql.Error, match="1045") as refusal:
+        Endpoint(relay.endpoint().port, "all", "a-wrong-guess").connect()
+    relay.wait_for(source)
+    relay.stop()
+    paths = [relay.data, *relay.data.rglob("*")]
+    assert {stat.S_IMODE(path.stat().st_mode) for path in paths} == {0o700, 0o600}
+    written = (
+        b"".join(path.read_bytes() for path in [relay.log, *paths] if path.is_file()) + str(refusal.value).encode()
+    )
+    for secret in (source.login.password, PASSWORD, "a-wrong-guess"):
+        assert secret.encode() not in written
+
+
+def test_limits_before_login(lab):
+    source = busy_source(lab)
+    limits = {"connections": 3, "login_time": "2 s", "login_packet_size": "1 KiB"}
+    relay = lab.idle_relay(
+        {"limits": limits, "source": {"main": {"url": source.login.url}}, "subscription": {"all": {}}}
+    )
+    relay.start()
+
+    def answer_to(request):
+        with socket.create_connection((HOST, relay.ports["mysql"]), DEADLINE) as client:
+            client.sendall(request)
+            return client.makefile("rb").read()
+
+    assert b"login_packet_size" in answer_to(b"\x01\x04\x00\x01")
+    assert b"binrelay" in answer_to(b"")
+    relay.wait_for_log("did not log in within `login_time`")
+
+    def fill():
+        try:
+            held.append(relay.endpoint().connect())
+        except pymysql.Error as error:
+            return len(held) == 3 and str(error)
+        return False
+
+    held = []
+    assert "`connections` in [limits] is 3" in until(fill, "a refusal")
+    held.pop().close()
+    relay.wait_for_login()
