@@ -250,6 +250,7 @@ fn catalog(
         identity: data_dir.identity().clone(),
         tls,
         require_tls: settings.listen.require_tls,
+        needs_tls: settings.listen.require_tls || settings.tls.is_some(),
         sources,
         subscriptions,
     })

@@ -23,6 +23,8 @@ pub struct Catalog {
     pub identity: RelayIdentity,
     pub tls: Acceptor,
     pub require_tls: bool,
+    /// Whether the user has required TLS or given a certificate.
+    pub needs_tls: bool,
     pub sources: Vec<ServedSource>,
     /// By name.
     pub subscriptions: HashMap<String, Arc<ServedSubscription>>,

@@ -50,6 +50,14 @@ impl<W: Write> EventSink for Writing<W> {
     }
 }
 
+/// Told the length, zstd sizes its tables to fit; otherwise high levels clear tens of megabytes.
+fn packer(level: i32, plain_len: u64) -> io::Result<zstd::Encoder<'static, Vec<u8>>> {
+    let mut packer = zstd::Encoder::new(Vec::new(), level)?;
+    packer.set_pledged_src_size(Some(plain_len))?;
+    packer.include_contentsize(false)?;
+    Ok(packer)
+}
+
 impl Rewriter {
     pub(super) fn payload(
         &mut self,
@@ -71,7 +79,7 @@ impl Rewriter {
         }
         let mut rebuilt = Vec::new();
         for level in LEVELS {
-            let mut packer = Writing::new(zstd::Encoder::new(Vec::new(), level));
+            let mut packer = Writing::new(packer(level, trial.len));
             self.filter_inner(batch, entry, judge, &mut packer)?;
             let frame = packer
                 .to

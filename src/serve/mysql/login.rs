@@ -66,7 +66,7 @@ async fn handshake(
         Ok(version) => version,
         Err(refusal) => return Ok(Err(refusal)),
     };
-    let greeting = greeting(version)?;
+    let greeting = greeting(version, catalog.needs_tls)?;
     wire.send(&greeting.encode()).await?;
     let mut payload = wire.receive(limits::get().login_packet_size).await?;
     if Login::is_ssl_request(&payload) {
@@ -170,18 +170,24 @@ fn check_source(source: &ServedSource, greeting: &Greeting) -> Result<(), Server
     Err(ServerError::new(ServerError::NOT_SUPPORTED, message))
 }
 
-fn greeting(version: String) -> io::Result<Greeting> {
+fn greeting(version: String, needs_tls: bool) -> io::Result<Greeting> {
     static CONNECTIONS: AtomicU32 = AtomicU32::new(1);
     let random = generate::<Nonce>(&SystemRandom::new());
     let random = random.map_err(|_| io::Error::other("the system has no randomness"))?;
     let parsed = ServerVersion::parse(&version);
     let has_sha2 = !parsed.is_mariadb() && parsed.number >= 80_000;
+    // The tools that came with older servers take TLS if it is offered, and then fail on TLS 1.2.
+    let offers_tls = needs_tls || parsed.number >= 50_728;
     Ok(Greeting {
         version,
         connection_id: CONNECTIONS.fetch_add(1, Ordering::Relaxed),
         // Clients read it as text.
         nonce: random.expose().map(|byte| b'0' + byte % 64),
-        capabilities: OFFERED,
+        capabilities: if offers_tls {
+            OFFERED
+        } else {
+            OFFERED & !capability::SSL
+        },
         plugin: if has_sha2 {
             AuthPlugin::CachingSha2
         } else {

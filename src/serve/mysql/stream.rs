@@ -29,9 +29,9 @@ pub struct Stream<'a> {
     server_id: u32,
     /// Whether the client expects a checksum on the next event.
     has_checksums: bool,
-    /// The client's idea of its file, which changes at a ROTATE before the next file exists.
     file_name: String,
-    has_rotated: bool,
+    /// Whether the file's ROTATE has been sent, and the next file has not begun.
+    pub has_rotated: bool,
     /// The offset that the client was last told, and the outbox's count of bytes then.
     told: (u64, u64),
     scratch: Vec<u8>,
@@ -83,26 +83,17 @@ impl<'a> Stream<'a> {
         self.told = (offset, self.outbox.event_bytes);
     }
 
-    /// Notes a ROTATE from the log that has been sent.
-    pub fn rotated(&mut self, event: Event<'_>) {
-        if let Ok((offset, name)) = event.rotate_target() {
-            self.file_name = String::from_utf8_lossy(name).into_owned();
-            (self.told, self.has_rotated) = ((offset, self.outbox.event_bytes), true);
-        }
-    }
-
     /// The offset at which a replica that adds up event lengths now stands.
     pub fn counted_offset(&self) -> u64 {
         self.told.0 + (self.outbox.event_bytes - self.told.1)
     }
 
-    /// A replica stops at a heartbeat that is behind its own position or in another file.
+    /// A replica stops at a heartbeat that is behind its own position, and one of 5.7 at any that
+    /// comes between a ROTATE and the next file.
     pub fn heartbeat(&mut self, offset: u64, knows_v2: bool) {
-        let offset = if self.has_rotated {
-            self.told.0
-        } else {
-            offset
-        };
+        if self.has_rotated {
+            return;
+        }
         let name = std::mem::take(&mut self.file_name);
         self.made(|stamp, out| match knows_v2 && offset > u32::MAX.into() {
             false => stamp.ending_at(offset).heartbeat(out, &name),

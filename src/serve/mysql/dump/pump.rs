@@ -134,6 +134,7 @@ impl<'a> Pump<'a> {
                 let patience = period.saturating_sub(last_write.elapsed());
                 if runtime::timeout(patience, self.feed.wait()).await.is_none() {
                     self.heartbeat(stream);
+                    last_write = Instant::now();
                 }
             }
         }
@@ -240,7 +241,7 @@ impl<'a> Pump<'a> {
             }
             *done += 1;
             if entry.marks.ends_at_boundary() {
-                self.end(batch, entry, stream)?;
+                self.end(entry, stream)?;
                 if is_first && entry.marks.ends_transaction() {
                     return Ok(Pause::Resume);
                 }
@@ -337,16 +338,9 @@ impl<'a> Pump<'a> {
     }
 
     #[inline]
-    fn end(
-        &mut self,
-        batch: &Batch,
-        entry: &Entry,
-        stream: &mut Stream<'_>,
-    ) -> Result<(), DumpError> {
+    fn end(&mut self, entry: &Entry, stream: &mut Stream<'_>) -> Result<(), DumpError> {
         self.place = Place::Between;
-        if entry.kind == Kind::ROTATE {
-            stream.rotated(batch.event(entry));
-        }
+        stream.has_rotated = entry.kind == Kind::ROTATE;
         match std::mem::replace(&mut stream.received, Received::Nothing) {
             Received::Nothing | Received::UpTo(_) => Ok(()),
             Received::Bytes(_) | Received::Mismatch => Err(DumpError::Fatal(format!(
