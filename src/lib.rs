@@ -18,6 +18,7 @@ mod relay;
 mod runtime;
 mod schema;
 mod serve;
+mod sink;
 mod source;
 mod sql;
 mod store;

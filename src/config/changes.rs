@@ -42,7 +42,7 @@ fn list<T>(
 }
 
 /// One of the words that the command line takes for the same setting.
-fn choice<T: ValueEnum>(text: &str) -> Result<T, String> {
+pub fn choice<T: ValueEnum>(text: &str) -> Result<T, String> {
     T::from_str(text.trim(), true).map_err(|_| {
         let values: Vec<_> = T::value_variants()
             .iter()

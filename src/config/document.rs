@@ -245,6 +245,7 @@ impl<'d> Entry<'d> {
     ) -> Result<T, ConfigError> {
         let text = match self.value {
             DeValue::Integer(number) => number.to_string(),
+            DeValue::Boolean(flag) => flag.to_string(),
             DeValue::Float(number) => number.to_string(),
             DeValue::Datetime(time) => time.to_string(),
             _ => self.text()?,

@@ -80,8 +80,9 @@ pub const SUBSCRIPTION: Keys = Keys {
         "on_unknown_table",
         "time_zone",
         "start",
+        "sink",
     ],
-    unsupported: &["sink"],
+    unsupported: &[],
 };
 
 /// A table whose keys are all known.
@@ -124,6 +125,14 @@ impl<'d> Section<'d> {
 }
 
 impl Keys {
+    pub const fn of_sink(known: &'static [&'static str]) -> Self {
+        Self {
+            place: "under [subscription.NAME.sink]",
+            known,
+            unsupported: &[],
+        }
+    }
+
     fn objection(&self, key: &str) -> String {
         if self.unsupported.contains(&key) {
             return format!("this version does not support `{key}`; remove it");

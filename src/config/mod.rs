@@ -5,6 +5,7 @@ mod document;
 mod keys;
 mod limits;
 mod sections;
+mod sink;
 #[cfg(test)]
 mod tests;
 mod values;

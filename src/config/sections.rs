@@ -260,10 +260,11 @@ fn subscription(
         changes: changes::rules(&section)?.into(),
         time_zone: section.parse("time_zone", parse_time_zone)?,
         start: section.parse("start", str::parse)?.unwrap_or_default(),
+        sink: super::sink::of(&section)?,
     })
 }
 
-fn non_empty_text(entry: &Entry<'_>) -> Result<String, ConfigError> {
+pub fn non_empty_text(entry: &Entry<'_>) -> Result<String, ConfigError> {
     Some(entry.text()?)
         .filter(|text| !text.is_empty())
         .ok_or_else(|| entry.error("it is empty; give a value, or remove the key"))

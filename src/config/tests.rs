@@ -197,9 +197,9 @@ fn errors_give_the_line_and_the_remedy_but_no_password() {
         ),
         ("[subscription.s]\ntime_zone = 'Mars'", 4, "Asia/Shanghai"),
         (
-            "[subscription.s.sink]\ntype = 'kafka'",
-            3,
-            "does not support `sink`",
+            "[subscription.s.sink]\ntype = 'kafak'",
+            4,
+            "did you mean `kafka`",
         ),
     ] {
         let message = parse(format!("{SOURCE}{added}\n")).unwrap_err().to_string();

@@ -12,7 +12,7 @@ use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 
-pub use changes::{Advance, ChangeFeed};
+pub use changes::{Advance, ChangeError, ChangeFeed};
 pub use cursor::{Cursor, CursorError, Cursors};
 pub use history::Resume;
 pub use start::Start;

@@ -8,5 +8,5 @@ mod tables;
 
 pub use statement::StatementVerdict;
 pub use tables::{
-    Audience, Explainer, MatchError, Matcher, PatternError, RuleKind, TableFilter, TableRules,
+    Audience, Explainer, MatchError, Matcher, NamePattern, PatternError, RuleKind, TableFilter, TableRules,
 };

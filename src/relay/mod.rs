@@ -6,6 +6,7 @@ mod keeper;
 pub mod settings;
 #[cfg(test)]
 mod simulation;
+mod sinks;
 mod solo;
 
 use std::io;
@@ -47,6 +48,7 @@ pub struct Relay {
     _acceptors: Vec<accept::Acceptor>,
     ingests: Vec<Worker>,
     cores: Vec<Worker>,
+    sinks: sinks::Sinks,
     // After all that moves a cursor.
     _keepers: Vec<Keeper>,
     _data_dir: DataDir,
@@ -104,6 +106,7 @@ impl Relay {
         let (cores, doors): (Vec<_>, Vec<_>) = (0..core_count)
             .map(|number| core::start(number, core_count, &catalog, &filter, &mut publishers))
             .collect::<io::Result<_>>()?;
+        let sinks = sinks::Sinks::start(settings, &catalog, &filter, &mut publishers)?;
 
         let (mut ingests, mut keepers) = (Vec::new(), Vec::new());
         let parts = writers.into_iter().zip(publishers).zip(followers);
@@ -140,6 +143,7 @@ impl Relay {
             ingests,
             _keepers: keepers,
             cores,
+            sinks,
             _data_dir: data_dir,
         })
     }
@@ -158,6 +162,7 @@ impl Relay {
             .iter()
             .chain(&self.cores)
             .any(Worker::has_ended)
+            || self.sinks.has_failed()
     }
 }
 
@@ -232,6 +237,7 @@ fn catalog(
             time_zone: subscription.time_zone.clone().unwrap_or(TimeZone::UTC),
             start: subscription.start.clone(),
             stored: Arc::new(stored),
+            has_sink: subscription.sink.is_some(),
         };
         subscriptions.insert(name.clone(), Arc::new(served));
     }

@@ -11,6 +11,7 @@ use crate::client::url::Secret;
 use crate::feed::Start;
 use crate::filter::TableRules;
 use crate::limits::Limits;
+use crate::sink::settings::SinkSettings;
 pub use crate::source::SourceSettings;
 
 #[derive(Debug, Clone)]
@@ -68,4 +69,5 @@ pub struct SubscriptionSettings {
     /// For TIMESTAMP values in changes. `None`: UTC.
     pub time_zone: Option<TimeZone>,
     pub start: Start,
+    pub sink: Option<SinkSettings>,
 }

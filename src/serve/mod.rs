@@ -58,6 +58,8 @@ pub struct ServedSubscription {
     /// Where a new cursor begins.
     pub start: Start,
     pub stored: Arc<Subscription>,
+    /// Then it accepts no login.
+    pub has_sink: bool,
 }
 
 /// What the connections of one core share.

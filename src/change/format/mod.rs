@@ -1,11 +1,11 @@
 //! Writes changes straight into an output buffer, from fragments built once for each table.
 
-mod canal;
+pub mod canal;
 pub mod canal_json;
 pub mod canal_protobuf;
 pub mod debezium;
 mod fragment;
-mod protobuf;
+pub mod protobuf;
 mod readable;
 
 use std::time::{SystemTime, UNIX_EPOCH};

@@ -13,6 +13,7 @@ mod matcher;
 mod pattern;
 mod rules;
 mod shadow;
+mod single;
 mod syntax;
 #[cfg(test)]
 mod tests;
@@ -23,3 +24,4 @@ pub use explain::Explainer;
 pub use matcher::{Audience, MatchError, Matcher};
 pub use rules::{RuleKind, TableRules};
 pub(super) use shadow::{base_tables, is_shadow};
+pub use single::NamePattern;

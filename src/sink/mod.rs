@@ -1,0 +1,72 @@
+//! Sinks push a subscription's changes to another system. One driver serves them all.
+
+mod driver;
+#[cfg(feature = "kafka")]
+pub mod kafka;
+mod ledger;
+pub mod queue;
+mod report;
+mod rocketmq;
+pub mod settings;
+
+use std::rc::Rc;
+
+pub use self::driver::Origin;
+use self::queue::QueueSink;
+use self::report::Report;
+use self::settings::SinkSettings;
+use crate::change::rules::Needs;
+use crate::change::{Change, Token};
+
+/// Why a sink cannot go on, with the remedy.
+#[derive(Debug, Clone, PartialEq, Eq)]
+enum Fault {
+    /// What is unconfirmed may be lost. The driver opens the sink again, and sends that again.
+    Away(String),
+    /// The change in hand must wait for someone to mend the target. Those before it still go out.
+    Blocked(String),
+    /// As `Blocked`, but trying again cannot help.
+    Stop(String),
+}
+
+/// A target of changes. It has a thread to itself, so it may block for a few seconds.
+///
+/// The driver calls `open`, then `take` for each change and `send` to end each batch, and `close`
+/// after a fault. It keeps the cursor, bounds what is unconfirmed, and retries.
+trait Sink {
+    /// With `markers`, a batch never ends between a BEGIN and its COMMIT.
+    fn needs(&self) -> Needs;
+
+    /// Connects. A sink that stores its cursor in the target gives it, and the driver goes on there.
+    async fn open(&mut self) -> Result<Option<Token>, Fault>;
+
+    /// Adds a change to the batch, and says how many bytes that took.
+    async fn take(&mut self, change: &Change<'_>) -> Result<usize, Fault>;
+
+    /// Sends off the batch, which may be empty. `end` resumes after it.
+    async fn send(&mut self, end: Token) -> Result<(), Fault>;
+
+    /// How many of the latest batches the target has yet to confirm. Never waits.
+    fn unconfirmed(&mut self) -> Result<usize, Fault>;
+
+    /// Drops the connection, and all that is unconfirmed.
+    fn close(&mut self);
+}
+
+/// Delivers until `stop` ends, and then for a moment more to have the last batches confirmed.
+pub async fn run(settings: SinkSettings, origin: Origin, stop: impl Future<Output = ()>) {
+    let report = Rc::new(Report::new(&origin.name));
+    match settings {
+        #[cfg(feature = "kafka")]
+        SinkSettings::Kafka(settings, queue) => {
+            let broker = kafka::Kafka::new(settings, Rc::clone(&report));
+            let sink = QueueSink::new(broker, queue, &origin, Rc::clone(&report));
+            driver::run(sink, origin, &report, stop).await;
+        }
+        SinkSettings::RocketMq(settings, queue) => {
+            let broker = rocketmq::RocketMq::new(settings);
+            let sink = QueueSink::new(broker, queue, &origin, Rc::clone(&report));
+            driver::run(sink, origin, &report, stop).await;
+        }
+    }
+}

@@ -1,0 +1,113 @@
+//! Turns changes into Debezium's records, each for the partition of its key.
+
+use std::rc::Rc;
+
+use super::Outlet;
+use super::broker::{Broker, KEPT_CAPACITY, Message, Topic};
+use super::partition::partition_of_key;
+use crate::change::format::FormatOptions;
+use crate::change::format::debezium::{Debezium, Records};
+use crate::change::{Body, Change};
+use crate::sink::Fault;
+
+pub struct DebeziumWriter {
+    encoder: Debezium,
+    records: RowRecords,
+}
+
+/// The records of one row or statement. They share a topic.
+#[derive(Default)]
+struct RowRecords {
+    topic: String,
+    bytes: Vec<u8>,
+    /// Where each key ends, and then its value.
+    ends: Vec<usize>,
+}
+
+impl DebeziumWriter {
+    pub fn new(options: FormatOptions) -> Self {
+        Self {
+            encoder: Debezium::new(options),
+            records: RowRecords::default(),
+        }
+    }
+
+    pub async fn write<B: Broker>(&mut self, change: &Change<'_>, outlet: &mut Outlet<B>) -> Result<(), Fault> {
+        let (count, is_spread) = match change.body {
+            Body::Begin | Body::Commit(_) => return Ok(()),
+            Body::Rows(rows) => (rows.count(), true),
+            // Debezium keeps schema changes in order, on the first partition.
+            Body::Statement(_) => (1, false),
+        };
+        for row in 0..count {
+            self.records.clear();
+            (self.encoder.write(change, row..row + 1, outlet.post.now(), &mut self.records))
+                .map_err(|cause| change.unwritable(cause))?;
+            if self.records.ends.is_empty() {
+                continue;
+            }
+            let topic = self.topic(change, outlet).await?;
+            for (key, value) in self.records.iter() {
+                let hashed = key.filter(|_| is_spread);
+                let message = Message {
+                    topic: &topic,
+                    partition: hashed.map_or(0, |key| partition_of_key(key, topic.partitions)),
+                    key,
+                    value,
+                };
+                if value.is_some() || B::TAKES_TOMBSTONES {
+                    outlet.put(message, change, row).await?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn topic<B: Broker>(&mut self, change: &Change<'_>, outlet: &mut Outlet<B>) -> Result<Rc<Topic>, Fault> {
+        let name = &mut self.records.topic;
+        if !B::TOPICS.has_dots {
+            *name = name.replace('.', "_");
+        }
+        B::TOPICS.check(name).map_err(|cause| {
+            change.stop(format_args!(
+                "{cause}; shorten `topic` or exclude the table, then restart the relay"
+            ))
+        })?;
+        outlet.post.topic(name).await
+    }
+}
+
+impl RowRecords {
+    fn clear(&mut self) {
+        self.ends.clear();
+        self.bytes.clear();
+        self.bytes.shrink_to(KEPT_CAPACITY);
+    }
+
+    fn iter(&self) -> impl Iterator<Item = (Option<&[u8]>, Option<&[u8]>)> {
+        let part = |start, end| Some(&self.bytes[start..end]).filter(|part| *part != b"null");
+        let (pairs, _) = self.ends.as_chunks();
+        pairs.iter().scan(0, move |start, &[middle, end]| {
+            Some((part(std::mem::replace(start, end), middle), part(middle, end)))
+        })
+    }
+}
+
+impl Records for RowRecords {
+    #[inline]
+    fn key(&mut self, topic: &str) -> &mut Vec<u8> {
+        topic.clone_into(&mut self.topic);
+        &mut self.bytes
+    }
+
+    #[inline]
+    fn value(&mut self) -> &mut Vec<u8> {
+        self.end();
+        &mut self.bytes
+    }
+
+    #[inline]
+    fn end(&mut self) {
+        self.ends.push(self.bytes.len());
+    }
+}

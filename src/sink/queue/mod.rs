@@ -1,0 +1,174 @@
+//! What the message queues share: formats, routing and size limits.
+
+pub mod broker;
+mod canal;
+mod debezium;
+mod packets;
+mod partition;
+mod post;
+pub mod routing;
+#[cfg(test)]
+mod tests;
+
+use std::rc::Rc;
+
+use jiff::tz::TimeZone;
+
+use self::broker::{Broker, Message};
+use self::canal::CanalWriter;
+use self::debezium::DebeziumWriter;
+use self::post::{Post, Posted};
+use super::report::Report;
+use super::settings::{OnOversizedRow, QueueFormat, QueueSettings};
+use super::{Fault, Origin, Sink};
+use crate::binlog::rows::Cell;
+use crate::change::format::canal::put_value;
+use crate::change::format::{Format, FormatOptions};
+use crate::change::rules::Needs;
+use crate::change::{Body, Change, Rows, Stopped, Token};
+
+/// How much of a key's value an error quotes.
+const QUOTED_CHARS_MAX: usize = 100;
+
+pub(super) struct QueueSink<B> {
+    writer: Writer,
+    outlet: Outlet<B>,
+}
+
+enum Writer {
+    Canal(Box<CanalWriter>),
+    Debezium(Box<DebeziumWriter>),
+}
+
+/// Where a writer puts its messages.
+struct Outlet<B> {
+    post: Post<B>,
+    on_oversized_row: OnOversizedRow,
+    time_zone: TimeZone,
+    report: Rc<Report>,
+    /// Of the messages since the driver last asked.
+    len: usize,
+}
+
+impl<B: Broker> QueueSink<B> {
+    pub fn new(broker: B, settings: QueueSettings, origin: &Origin, report: Rc<Report>) -> Self {
+        let options = FormatOptions {
+            time_zone: origin.time_zone.clone(),
+            canal_gtids: origin.canal_gtids,
+            name: settings.routing.topic.clone(),
+            schemas: settings.schemas,
+            decimals: settings.decimals,
+        };
+        let packs_entries = settings.format == QueueFormat::CanalProtobuf;
+        Self {
+            writer: match settings.format {
+                QueueFormat::DebeziumJson => Writer::Debezium(DebeziumWriter::new(options).into()),
+                format => Writer::Canal(CanalWriter::new(format, settings.routing, options).into()),
+            },
+            outlet: Outlet {
+                post: Post::new(broker, settings.max_message_size, packs_entries),
+                on_oversized_row: settings.on_oversized_row,
+                time_zone: origin.time_zone.clone(),
+                report,
+                len: 0,
+            },
+        }
+    }
+}
+
+impl<B: Broker> Sink for QueueSink<B> {
+    fn needs(&self) -> Needs {
+        match self.writer {
+            Writer::Canal(_) => Format::CanalJson.needs(),
+            Writer::Debezium(_) => Format::DebeziumJson.needs(),
+        }
+    }
+
+    async fn open(&mut self) -> Result<Option<Token>, Fault> {
+        self.outlet.post.open().await.map(|()| None)
+    }
+
+    async fn take(&mut self, change: &Change<'_>) -> Result<usize, Fault> {
+        self.outlet.len = 0;
+        match &mut self.writer {
+            Writer::Canal(writer) => writer.write(change, &mut self.outlet).await?,
+            Writer::Debezium(writer) => writer.write(change, &mut self.outlet).await?,
+        }
+        Ok(self.outlet.len)
+    }
+
+    async fn send(&mut self, _end: Token) -> Result<(), Fault> {
+        self.outlet.post.send().await
+    }
+
+    fn unconfirmed(&mut self) -> Result<usize, Fault> {
+        self.outlet.post.unconfirmed()
+    }
+
+    fn close(&mut self) {
+        self.outlet.post.close();
+        if let Writer::Canal(writer) = &mut self.writer {
+            writer.forget_topics();
+        }
+    }
+}
+
+impl<B: Broker> Outlet<B> {
+    /// If `message` is too large, it must be of the one `row` of `change`, or of a statement.
+    #[inline]
+    async fn put(&mut self, message: Message<'_>, change: &Change<'_>, row: usize) -> Result<(), Fault> {
+        match self.post.put(message).await? {
+            Posted::Taken => self.len += message.len(),
+            Posted::TooLarge => self.give_up(message, change, row)?,
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn give_up(&self, message: Message<'_>, change: &Change<'_>, row: usize) -> Result<(), Fault> {
+        let subject = match change.body {
+            Body::Rows(rows) => self.describe(rows, row),
+            _ => "a statement".to_owned(),
+        };
+        let (file, offset, topic) = (change.file, change.place.offset, &message.topic.name);
+        let (place, len) = (format!("{file}, offset {offset}"), message.len());
+        match self.on_oversized_row {
+            OnOversizedRow::Skip => {
+                let what = format!("{subject} at {place}: {len} bytes are too many for topic {topic}");
+                self.report.skipped(&what);
+                Ok(())
+            }
+            OnOversizedRow::Stop => Err(Fault::Stop(format!(
+                "{place}: {subject} makes a message of {len} bytes, too large for topic {topic}; \
+                 raise the broker's limit and `max_message_size`, exclude the large column, or set \
+                 on_oversized_row = \"skip\", then restart the relay"
+            ))),
+        }
+    }
+
+    fn describe(&self, rows: Rows<'_>, row: usize) -> String {
+        let (layout, (before, after)) = (rows.layout, rows.images(row));
+        let parts = layout.key.iter().map(|field| {
+            let mut text = Vec::new();
+            if let Cell::Bytes(bytes) = field.latest(before, after) {
+                // It was written into the message a moment ago.
+                _ = (field.codec.decode(bytes))
+                    .and_then(|value| put_value::<false>(&mut text, value, &self.time_zone));
+            }
+            let (name, text) = (&layout.column(field).name, String::from_utf8_lossy(&text));
+            format!("{name}={text:.QUOTED_CHARS_MAX$}")
+        });
+        let (key, name) = (parts.collect::<Vec<_>>().join(", "), &layout.table.name);
+        let table = format!("{}.{}", name.database, name.table);
+        match key.is_empty() {
+            true => format!("row {} of an event of {table}", rows.token_at(row).row + 1),
+            false => format!("the row of {table} with {key}"),
+        }
+    }
+}
+
+impl From<Stopped> for Fault {
+    fn from(stopped: Stopped) -> Self {
+        Self::Stop(stopped.to_string())
+    }
+}

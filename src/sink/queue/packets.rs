@@ -1,0 +1,72 @@
+//! Canal's Message packets: the entries of one batch for one partition. No I/O.
+
+use std::rc::Rc;
+
+use foldhash::HashMap;
+
+use super::broker::{KEPT_CAPACITY, Message, Outbox, Topic};
+use crate::change::format::Moment;
+use crate::change::format::protobuf::{Nested, put_number};
+
+const PACKET_VERSION: u8 = 2;
+const PACKET_TYPE: u8 = 3;
+const PACKET_BODY: u8 = 5;
+const TYPE_MESSAGES: u64 = 7;
+const BATCH_ID: u8 = 1;
+const ENTRY: u8 = 2;
+
+#[derive(Default)]
+pub struct Packets {
+    /// By the topic's address, which is stable while its `Rc` is held here.
+    open: HashMap<(*const Topic, u32), OpenPacket>,
+    sealed: Vec<u8>,
+}
+
+struct OpenPacket {
+    topic: Rc<Topic>,
+    partition: u32,
+    entries: Vec<u8>,
+}
+
+impl Packets {
+    /// Adds the entry that is `message`'s value. A packet that would pass `len_max` is sealed first.
+    pub fn add(&mut self, message: Message<'_>, now: Moment, len_max: usize, outbox: &mut Outbox) {
+        let place = (Rc::as_ptr(message.topic), message.partition);
+        let packet = self.open.entry(place).or_insert_with(|| OpenPacket {
+            topic: Rc::clone(message.topic),
+            partition: message.partition,
+            entries: Vec::new(),
+        });
+        if !packet.entries.is_empty() && packet.entries.len() + message.len() > len_max {
+            packet.seal(now, &mut self.sealed, outbox);
+        }
+        let entry = Nested::<2>::open(&mut packet.entries, ENTRY);
+        (packet.entries).extend_from_slice(message.value.unwrap_or_default());
+        entry.close(&mut packet.entries);
+    }
+
+    pub fn seal_all(&mut self, now: Moment, outbox: &mut Outbox) {
+        for (_, mut packet) in self.open.drain() {
+            packet.seal(now, &mut self.sealed, outbox);
+        }
+    }
+}
+
+impl OpenPacket {
+    fn seal(&mut self, now: Moment, out: &mut Vec<u8>, outbox: &mut Outbox) {
+        put_number(out, PACKET_VERSION, 1);
+        put_number(out, PACKET_TYPE, TYPE_MESSAGES);
+        let body = Nested::<2>::open(out, PACKET_BODY);
+        put_number(out, BATCH_ID, now.batch);
+        out.append(&mut self.entries);
+        body.close(out);
+        outbox.push(Message {
+            topic: &self.topic,
+            partition: self.partition,
+            key: None,
+            value: Some(out),
+        });
+        out.clear();
+        out.shrink_to(KEPT_CAPACITY);
+    }
+}

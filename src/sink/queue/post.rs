@@ -1,0 +1,171 @@
+//! Gets messages to a broker, and learns how large they may be.
+//!
+//! No setting tells a producer its broker's limit. Messages are kept to `packed_len`, which halves
+//! when the broker objects. One that cannot be made that small is sent alone, so that a refusal is
+//! about exactly that message.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use foldhash::HashMap;
+
+use super::broker::{Broker, Message, Outbox, Refusal, Topic};
+use super::packets::Packets;
+use crate::change::format::Moment;
+use crate::runtime;
+use crate::sink::Fault;
+
+/// Below the limits that Kafka and RocketMQ ship with.
+const PACKED_LEN: usize = 1_000_000;
+const TOPICS_MAX: usize = 100_000;
+const CONFIRMATION_POLL: Duration = Duration::from_millis(5);
+
+pub struct Post<B> {
+    broker: B,
+    topics: HashMap<String, Rc<Topic>>,
+    outbox: Outbox,
+    /// For `canal-protobuf`, where each message is an entry that shares a packet with others.
+    packets: Option<Packets>,
+    packed_len: usize,
+    message_len_max: usize,
+    /// Of the batch in hand, once it has a message.
+    now: Moment,
+    is_dated: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[must_use]
+pub enum Posted {
+    Taken,
+    TooLarge,
+}
+
+impl<B: Broker> Post<B> {
+    pub fn new(broker: B, message_len_max: Option<usize>, packs_entries: bool) -> Self {
+        let message_len_max = message_len_max.unwrap_or(B::MESSAGE_LEN_MAX);
+        Self {
+            broker,
+            topics: HashMap::default(),
+            outbox: Outbox::default(),
+            packets: packs_entries.then(Packets::default),
+            packed_len: PACKED_LEN.min(message_len_max),
+            message_len_max,
+            now: Moment::default(),
+            is_dated: false,
+        }
+    }
+
+    pub async fn open(&mut self) -> Result<(), Fault> {
+        self.broker.open(self.packed_len).await
+    }
+
+    pub fn close(&mut self) {
+        self.broker.close();
+        self.topics.clear();
+        self.outbox.clear();
+        self.packets.iter_mut().for_each(|it| *it = Packets::default());
+        self.is_dated = false;
+    }
+
+    #[inline]
+    pub fn now(&mut self) -> Moment {
+        if !std::mem::replace(&mut self.is_dated, true) {
+            self.now = self.now.next();
+        }
+        self.now
+    }
+
+    /// A message that can be split should be, if it is longer.
+    pub fn packed_len(&self) -> usize {
+        self.packed_len
+    }
+
+    pub async fn topic(&mut self, name: &str) -> Result<Rc<Topic>, Fault> {
+        if let Some(topic) = self.topics.get(name) {
+            return Ok(Rc::clone(topic));
+        }
+        let topic = Rc::new(Topic {
+            partitions: self.broker.partitions(name).await?,
+            name: name.to_owned(),
+        });
+        if self.topics.len() >= TOPICS_MAX {
+            self.topics.clear();
+        }
+        self.topics.insert(name.to_owned(), Rc::clone(&topic));
+        Ok(topic)
+    }
+
+    #[inline]
+    pub async fn put(&mut self, message: Message<'_>) -> Result<Posted, Fault> {
+        if message.len() <= self.packed_len {
+            self.gather(message);
+            return Ok(Posted::Taken);
+        }
+        if message.len() > self.message_len_max {
+            return Ok(Posted::TooLarge);
+        }
+        Box::pin(self.send_alone(message)).await
+    }
+
+    #[inline]
+    fn gather(&mut self, message: Message<'_>) {
+        match &mut self.packets {
+            Some(packets) => packets.add(message, self.now, self.packed_len, &mut self.outbox),
+            None => self.outbox.push(message),
+        }
+    }
+
+    async fn send_alone(&mut self, message: Message<'_>) -> Result<Posted, Fault> {
+        if let Err(refusal) = self.ship_and_wait().await {
+            return Err(self.fault(refusal));
+        }
+        self.gather(message);
+        match self.ship_and_wait().await {
+            Ok(()) => Ok(Posted::Taken),
+            Err(Refusal::TooLarge(_)) => self.open().await.map(|()| Posted::TooLarge),
+            Err(other) => Err(self.fault(other)),
+        }
+    }
+
+    async fn ship_and_wait(&mut self) -> Result<(), Refusal> {
+        self.ship().await?;
+        while self.broker.unconfirmed()? > 0 {
+            runtime::sleep(CONFIRMATION_POLL).await;
+        }
+        Ok(())
+    }
+
+    async fn ship(&mut self) -> Result<(), Refusal> {
+        if let Some(packets) = &mut self.packets {
+            packets.seal_all(self.now, &mut self.outbox);
+        }
+        let sent = self.broker.send(&self.outbox).await;
+        self.outbox.clear();
+        sent
+    }
+
+    pub async fn send(&mut self) -> Result<(), Fault> {
+        self.is_dated = false;
+        let sent = self.ship().await;
+        sent.map_err(|refusal| self.fault(refusal))
+    }
+
+    pub fn unconfirmed(&mut self) -> Result<usize, Fault> {
+        let count = self.broker.unconfirmed();
+        count.map_err(|refusal| self.fault(refusal))
+    }
+
+    fn fault(&mut self, refusal: Refusal) -> Fault {
+        Fault::Away(match refusal {
+            Refusal::Other(cause) => cause,
+            Refusal::TooLarge(len) => {
+                self.packed_len = (self.packed_len.min(len) / 2).max(1);
+                format!(
+                    "the broker's size limit is lower than assumed, so messages are now split at \
+                     {} bytes; set `max_message_size` to that limit to save these attempts",
+                    self.packed_len
+                )
+            }
+        })
+    }
+}

@@ -1,0 +1,227 @@
+//! Chooses a table's topic and what decides its partition, by Canal's rules. No I/O.
+//!
+//! Canal's oddities are kept, since a different choice would break a key's order in a migration.
+
+use std::str::FromStr;
+
+use crate::filter::{MatchError, NamePattern};
+
+#[derive(Debug, Clone)]
+pub struct Routing {
+    /// For what no topic rule matches.
+    pub topic: String,
+    pub topic_rules: Vec<TopicRule>,
+    /// For everything, if there are no hash rules.
+    pub partition: u32,
+    pub hash_rules: Vec<HashRule>,
+    pub hashes_database: bool,
+    /// For topics that no count rule matches.
+    pub count: Count,
+    pub count_rules: Vec<CountRule>,
+}
+
+/// How many partitions rows are spread over.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Count {
+    Given(u32),
+    /// As many as the topic has.
+    Auto,
+}
+
+/// What a row's partition is computed from.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Hashed {
+    TableName,
+    PrimaryKey,
+    Columns(Vec<String>),
+}
+
+/// `[topic:]database` or `[topic:]database.table`.
+#[derive(Debug, Clone)]
+pub struct TopicRule {
+    topic: Option<String>,
+    names: Names,
+    /// Whether a pattern is tried on `database.table` or on `database`. A plain name is on both.
+    is_for_tables: bool,
+}
+
+/// `database.table[:$pk$]` or `database.table:column^column`.
+#[derive(Debug, Clone)]
+pub struct HashRule(Names, Hashed);
+
+/// `topic:count`.
+#[derive(Debug, Clone)]
+pub struct CountRule(Names, Option<u32>);
+
+#[derive(Debug, Clone)]
+enum Names {
+    /// In lower case. Its dots are dots.
+    Plain(String),
+    Pattern(NamePattern),
+}
+
+pub type Warn<'a> = &'a mut dyn FnMut(String);
+
+pub trait Rule: Sized {
+    /// `None` for a rule that Canal ignores.
+    fn parse(text: &str, warn: Warn<'_>) -> Result<Option<Self>, String>;
+}
+
+/// Reads rules with `,` or `;` between them.
+pub fn parse_rules<R: Rule>(text: &str, warn: Warn<'_>) -> Result<Vec<R>, String> {
+    let mut rules = Vec::new();
+    for rule in text.split([',', ';']).filter(|it| !it.trim().is_empty()) {
+        let mut warn = |hint| warn(format!("in the rule {rule:?}, {hint}"));
+        if rule.matches('{').count() > rule.matches('}').count() {
+            warn("a comma inside braces ends the rule, as in Canal; write `\\d\\d?` for `\\d{1,2}`".into());
+        }
+        let parsed = R::parse(rule, &mut warn);
+        rules.extend(parsed.map_err(|cause| format!("in the rule {rule:?}, {cause}"))?);
+    }
+    Ok(rules)
+}
+
+impl Rule for TopicRule {
+    fn parse(text: &str, warn: Warn<'_>) -> Result<Option<Self>, String> {
+        let (topic, names) = match text.split_once(':') {
+            Some((topic, names)) => (Some(topic.trim()), names.trim()),
+            None => (None, text),
+        };
+        if topic.is_some_and(|topic| topic.is_empty() || is_pattern(topic)) {
+            return Err("what stands before the first `:` must be a topic; write topic:pattern".into());
+        }
+        Ok(Some(Self {
+            topic: topic.map(str::to_owned),
+            is_for_tables: names.contains(r"\."),
+            names: Names::parse(names, warn)?,
+        }))
+    }
+}
+
+impl Rule for HashRule {
+    fn parse(text: &str, warn: Warn<'_>) -> Result<Option<Self>, String> {
+        let (names, hashed) = match text.rsplit_once(':') {
+            None => (text, Hashed::TableName),
+            Some((names, key)) if key.eq_ignore_ascii_case("$pk$") => (names, Hashed::PrimaryKey),
+            Some((names, columns)) => {
+                let columns = columns.split('^').filter(|column| !column.is_empty());
+                (names, Hashed::Columns(columns.map(str::to_owned).collect()))
+            }
+        };
+        if !is_pattern(names) && !names.contains('.') {
+            warn(r"no table matches a name without a dot; write database\..* for all of a database".into());
+        }
+        Ok(Some(Self(Names::parse(names, warn)?, hashed)))
+    }
+}
+
+impl Rule for CountRule {
+    fn parse(text: &str, warn: Warn<'_>) -> Result<Option<Self>, String> {
+        let Some((names, count)) = text.rsplit_once(':') else {
+            warn("there is no count, so it is ignored; write topic:count".into());
+            return Ok(None);
+        };
+        let is_number = !count.is_empty() && count.bytes().all(|byte| byte.is_ascii_digit());
+        if !is_number {
+            warn("the count is no number, so `partitions` holds for those topics".into());
+        }
+        let count = is_number.then(|| parse_count(count)).transpose()?;
+        Ok(Some(Self(Names::parse(names, warn)?, count)))
+    }
+}
+
+impl FromStr for Count {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.trim() {
+            "auto" => Ok(Self::Auto),
+            number => parse_count(number).map(Self::Given),
+        }
+    }
+}
+
+fn parse_count(text: &str) -> Result<u32, String> {
+    let count = text.parse::<i32>().ok().filter(|count| *count > 0);
+    (count.map(i32::unsigned_abs))
+        .ok_or_else(|| format!("{text:?} is not a count of partitions; give a number from 1"))
+}
+
+fn is_pattern(text: &str) -> bool {
+    text.contains(|character| r"*?+|(){}[]\$^".contains(character))
+}
+
+impl Names {
+    fn parse(text: &str, warn: Warn<'_>) -> Result<Self, String> {
+        if text != text.trim() {
+            warn("the space counts as part of the name, as in Canal; remove it".into());
+        }
+        Ok(match is_pattern(text) {
+            true => Self::Pattern(NamePattern::parse(text)?),
+            false => Self::Plain(text.to_lowercase()),
+        })
+    }
+
+    /// `name` is in lower case.
+    fn contain(&self, name: &str) -> Result<bool, MatchError> {
+        match self {
+            Self::Plain(plain) => Ok(plain == name),
+            Self::Pattern(pattern) => pattern.matches(name),
+        }
+    }
+}
+
+impl Routing {
+    /// Either name may be empty.
+    pub fn topic_of(&self, database: &str, table: &str) -> Result<String, MatchError> {
+        if database.is_empty() || table.is_empty() {
+            return Ok(self.topic.clone());
+        }
+        for name in [&format!("{database}.{table}"), database].map(str::to_lowercase) {
+            for rule in &self.topic_rules {
+                let is_tried = matches!(rule.names, Names::Plain(_))
+                    || rule.is_for_tables == name.contains('.');
+                if is_tried && rule.names.contain(&name)? {
+                    return Ok(match rule.topic.as_ref().unwrap_or(&name) {
+                        topic if *topic == self.topic => topic.clone(),
+                        topic => topic.replace('.', "_"),
+                    });
+                }
+            }
+        }
+        Ok(self.topic.clone())
+    }
+
+    /// Where statements go, and the rows of tables that no hash rule matches.
+    pub fn fixed_partition(&self) -> u32 {
+        match self.hash_rules.is_empty() {
+            true => self.partition,
+            false => 0,
+        }
+    }
+
+    pub fn hashed(&self, database: &str, table: &str) -> Result<Option<&Hashed>, MatchError> {
+        let name = format!("{database}.{table}").to_lowercase();
+        for HashRule(names, hashed) in &self.hash_rules {
+            if names.contain(&name)? {
+                return Ok(Some(hashed));
+            }
+        }
+        Ok(None)
+    }
+
+    pub fn count_of(&self, topic: &str) -> Result<Count, MatchError> {
+        let name = topic.to_lowercase();
+        for CountRule(names, count) in &self.count_rules {
+            if names.contain(&name)? {
+                return Ok(count.map_or(self.count, Count::Given));
+            }
+        }
+        Ok(self.count)
+    }
+
+    /// Whether the stream stays in one piece, so that BEGIN and COMMIT mean something.
+    pub fn is_single(&self) -> bool {
+        self.topic_rules.is_empty() && self.hash_rules.is_empty()
+    }
+}

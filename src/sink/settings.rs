@@ -1,0 +1,58 @@
+//! What a sink is told, already checked.
+
+use super::queue::routing::Routing;
+use crate::change::format::debezium::DecimalMode;
+use crate::client::url::Secret;
+
+#[derive(Debug, Clone)]
+pub enum SinkSettings {
+    #[cfg(feature = "kafka")]
+    Kafka(KafkaSettings, QueueSettings),
+    RocketMq(RocketMqSettings, QueueSettings),
+}
+
+#[cfg(feature = "kafka")]
+#[derive(Debug, Clone)]
+pub struct KafkaSettings {
+    /// Each is `host:port`.
+    pub brokers: Vec<String>,
+    /// For librdkafka. Any value may be a password.
+    pub properties: Vec<(String, Secret)>,
+}
+
+#[derive(Debug, Clone)]
+pub struct RocketMqSettings {
+    pub name_servers: Vec<String>,
+    pub producer_group: String,
+    pub namespace: Option<String>,
+    pub tag: Option<String>,
+    /// The access key and the secret key.
+    pub login: Option<(String, Secret)>,
+}
+
+/// What all message queues share.
+#[derive(Debug, Clone)]
+pub struct QueueSettings {
+    pub format: QueueFormat,
+    /// Its topic is the prefix of Debezium's topics.
+    pub routing: Routing,
+    pub max_message_size: Option<usize>,
+    pub on_oversized_row: OnOversizedRow,
+    pub schemas: bool,
+    pub decimals: DecimalMode,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum QueueFormat {
+    #[default]
+    CanalJson,
+    CanalProtobuf,
+    DebeziumJson,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum OnOversizedRow {
+    #[default]
+    Stop,
+    Skip,
+}
