@@ -3,13 +3,14 @@
 import argparse
 from collections.abc import Callable
 
-from perf import readers, scan, tail
+from perf import kafka, readers, scan, tail
 from perf.report import Comparison, table
 
 MEASUREMENTS: dict[str, Callable[[int], list[Comparison]]] = {
     "scan": scan.measure,
     "readers": readers.measure,
     "tail": tail.measure,
+    "kafka": kafka.measure,
 }
 
 

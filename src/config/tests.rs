@@ -329,3 +329,65 @@ fn a_damaged_file_loads_or_is_refused_by_name() {
         }
     }
 }
+
+#[cfg(feature = "kafka")]
+#[test]
+fn the_example_of_sinks_loads_without_warnings() {
+    let document = document(include_bytes!("../../conf/sinks.toml")).unwrap();
+    let settings = sections::settings(&document).unwrap();
+    let sinks = settings.subscriptions.iter().flat_map(|it| &it.sink);
+    assert_eq!(sinks.count(), 3);
+    assert!(document.into_warnings().is_empty());
+}
+
+#[test]
+fn mistakes_in_a_sink_are_explained_without_its_passwords() {
+    let rocket = |added: &str| format!("type = 'rocketmq'\nname_servers = 'a:1;b:2'\n{added}");
+    let kafka = |added: &str| format!("type = 'kafka'\nbrokers = 'a:1'\ntopic = 't'\n{added}");
+    let mut cases = vec![
+        (rocket(""), "`topic` is missing"),
+        (rocket("topic = 'a.b'"), "cannot take the name"),
+        (rocket("topic = 't'\npartitions = 0"), "a number from 1"),
+        (
+            rocket("topic = 't'\ndynamic_topic = 't:('"),
+            "lacks its `)`",
+        ),
+        (rocket("secret_key = 'hunter2'"), "give both"),
+        (
+            rocket("topic = 't'\n[subscription.s]\npassword = 'hunter2'"),
+            "accepts no login",
+        ),
+        (
+            "type = 'rocketmq'\nname_servers = 'u:hunter2@a:1'".into(),
+            "hosts with ports",
+        ),
+    ];
+    if cfg!(feature = "kafka") {
+        cases.extend([
+            (kafka("properties.acks = 1"), "all replicas"),
+            (kafka("properties.sasl.pasword = 'hunter2'"), "No such"),
+            (
+                kafka("properties.compression.type = 'hunter2'"),
+                "Invalid value",
+            ),
+        ]);
+    } else {
+        cases.push((kafka(""), "--features kafka`"));
+    }
+    if cfg!(all(feature = "kafka", not(feature = "kafka-tls"))) {
+        let wanted = [
+            "security.protocol = 'SASL_SSL'",
+            "sasl.mechanism = 'SCRAM-SHA-256'",
+            "ssl.key.password = 'hunter2'",
+        ];
+        cases.extend(wanted.map(|it| (kafka(&format!("properties.{it}")), "--features kafka-tls")));
+    }
+    for (sink, expected) in cases {
+        let error = parse(format!("{SOURCE}[subscription.s.sink]\n{sink}\n")).unwrap_err();
+        let message = error.to_string();
+        assert!(
+            message.contains(expected) && !message.contains("hunter2"),
+            "{sink}: {message}"
+        );
+    }
+}

@@ -8,5 +8,6 @@ mod tables;
 
 pub use statement::StatementVerdict;
 pub use tables::{
-    Audience, Explainer, MatchError, Matcher, NamePattern, PatternError, RuleKind, TableFilter, TableRules,
+    Audience, Explainer, MatchError, Matcher, NamePattern, PatternError, RuleKind, TableFilter,
+    TableRules,
 };

@@ -78,7 +78,8 @@ pub async fn run(sink: impl Sink, origin: Origin, report: &Report, stop: impl Fu
         request.made.notify();
         runtime::sleep(GRACE).await;
     };
-    runtime::race(deadline, driver.run()).await;
+    // Boxed here and below, since each level of a debug build copies a future on the stack.
+    runtime::race(deadline, Box::pin(driver.run())).await;
 }
 
 impl StopRequest {
@@ -118,12 +119,12 @@ impl<S: Sink> Driver<'_, S> {
 
     /// Ends well only when the relay stops.
     async fn connect_and_deliver(&mut self, follows_fault: bool) -> Result<(), Fault> {
-        let Some(feed) = self.stop.unless_made(self.connect()).await else {
+        let Some(feed) = self.stop.unless_made(Box::pin(self.connect())).await else {
             return Ok(());
         };
         let feed = feed?;
         self.ledger = Ledger::new(feed.token(), follows_fault);
-        let outcome = self.deliver(feed).await;
+        let outcome = Box::pin(self.deliver(feed)).await;
         if !matches!(outcome, Err(Fault::Away(_))) {
             self.send().await?;
             self.wait_until(Ledger::is_settled).await?;

@@ -119,8 +119,14 @@ mod tests {
         }
         assert_eq!(ledger.confirm(3), None);
         let confirmed = |event, len| Some((token(event), len));
-        assert_eq!(ledger.confirm(1).map(|it| (it.end, it.len)), confirmed(2, 10));
-        assert_eq!(ledger.confirm(0).map(|it| (it.end, it.len)), confirmed(3, 30));
+        assert_eq!(
+            ledger.confirm(1).map(|it| (it.end, it.len)),
+            confirmed(2, 10)
+        );
+        assert_eq!(
+            ledger.confirm(0).map(|it| (it.end, it.len)),
+            confirmed(3, 30)
+        );
         assert!(ledger.is_settled());
     }
 

@@ -11,11 +11,13 @@ from pathlib import Path
 from harness import cache, conda, process
 from harness.process import Command
 
+SOURCES = Path(__file__).with_name("jvm")
+
 _OLDEST_JDK = 17
 _COPY_DEPENDENCIES = "org.apache.maven.plugins:maven-dependency-plugin:3.6.1:copy-dependencies"
 
 # Tests start many short-lived JVMs side by side, so a quick, cheap start matters more than peak speed.
-_FRUGAL = ("-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-XX:-UsePerfData")
+FRUGAL = ("-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-XX:-UsePerfData")
 
 
 def libraries(name: str, artifacts: Sequence[str]) -> Path:
@@ -26,7 +28,7 @@ def libraries(name: str, artifacts: Sequence[str]) -> Path:
         (folder / "pom.xml").write_text(pom)
         options = ["--batch-mode", "--quiet", f"-Dmaven.repo.local={cache.root() / 'maven-downloads'}"]
         goal = [_COPY_DEPENDENCIES, "-DincludeScope=runtime", f"-DoutputDirectory={folder / 'jars'}"]
-        environment = ["env", f"JAVA_HOME={_home()}", f"MAVEN_OPTS={' '.join(_FRUGAL)}"]
+        environment = ["env", f"JAVA_HOME={_home()}", f"MAVEN_OPTS={' '.join(FRUGAL)}"]
         process.run([*environment, _maven(), *options, "--file", folder / "pom.xml", *goal], timeout=1800)
 
     return cache.entry(f"{name}-{_digest(pom)}", build) / "jars"
@@ -36,14 +38,14 @@ def compiled(source: Path, jars: Path) -> Path:
     """The folder of the classes of one source file, compiled against `jars`."""
 
     def build(folder: Path) -> None:
-        options = [*(f"-J{option}" for option in _FRUGAL), "-proc:none", "-encoding", "UTF-8"]
+        options = [*(f"-J{option}" for option in FRUGAL), "-proc:none", "-encoding", "UTF-8"]
         process.run([_home() / "bin/javac", *options, "-cp", jars / "*", "-d", folder, source])
 
     return cache.entry(f"classes-{source.stem}-{_digest(source.read_text() + str(jars))}", build)
 
 
 def command(
-    jars: Path, main: str | Path, *arguments: str | Path, heap: str = "128m", options: Sequence[str] = _FRUGAL
+    jars: Path, main: str | Path, *arguments: str | Path, heap: str = "128m", options: Sequence[str] = FRUGAL
 ) -> Command:
     """The command that runs `main`: a class in `jars`, or a source file whose class is named after it."""
     path = [jars / "*"]

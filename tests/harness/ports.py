@@ -2,6 +2,7 @@
 
 import random
 import socket
+from collections.abc import Callable
 
 HOST = "127.0.0.1"
 
@@ -30,3 +31,10 @@ def reserve() -> int:
 
 def release(port: int) -> None:
     _reservations.pop(port).close()
+
+
+def is_open(port: int, check: Callable[[], None]) -> bool:
+    """Whether something listens on `port`. `check` raises an error if nothing ever will."""
+    check()
+    with socket.socket() as probe:
+        return probe.connect_ex((HOST, port)) == 0

@@ -94,7 +94,9 @@ async fn handshake(
     let subscription = catalog.subscriptions.get(&login.user);
     let refusal = match subscription.map(|subscription| &subscription.password) {
         None => Some("there is no such subscription"),
-        _ if subscription.is_some_and(|it| it.has_sink) => Some("it has a sink, so it accepts no login"),
+        _ if subscription.is_some_and(|it| it.has_sink) => {
+            Some("it has a sink, so it accepts no login")
+        }
         Some(None) if peer.ip().to_canonical().is_loopback() => None,
         Some(None) => Some("it has no password, so it accepts only loopback clients"),
         Some(Some(password)) => {

@@ -88,7 +88,9 @@ impl Broker for Kafka {
         let config = properties::client_config(&self.settings, packed_len);
         let producer = (config.create_with_context(Receipts::default())).map_err(|error| {
             let cause = properties::explain(&error);
-            Fault::Stop(format!("{cause}; mend the sink's `properties`, then restart the relay"))
+            Fault::Stop(format!(
+                "{cause}; mend the sink's `properties`, then restart the relay"
+            ))
         })?;
         self.producer = Some(producer);
         for limit in ATTEMPTS_MILLIS.map(Duration::from_millis) {
@@ -163,7 +165,11 @@ impl Broker for Kafka {
     fn unconfirmed(&mut self) -> Result<usize, Refusal> {
         self.poll();
         let mut tally = self.producer().context().tally();
-        let confirmed = tally.waiting.iter().take_while(|count| **count == 0).count();
+        let confirmed = tally
+            .waiting
+            .iter()
+            .take_while(|count| **count == 0)
+            .count();
         tally.waiting.drain(..confirmed);
         tally.first += confirmed;
         let waiting = tally.waiting.len();

@@ -42,9 +42,7 @@ pub fn check_property(name: &str, value: &str) -> Result<(), String> {
 /// The crate's own text quotes the property's value.
 pub fn explain(error: &KafkaError) -> String {
     match error {
-        KafkaError::ClientConfig(_, cause, _, value) => {
-            cause.replace(&format!(" \"{value}\""), "")
-        }
+        KafkaError::ClientConfig(_, cause, _, value) => cause.replace(&format!(" \"{value}\""), ""),
         other => other.to_string(),
     }
 }
@@ -69,7 +67,10 @@ pub fn client_config(settings: &KafkaSettings, packed_len: usize) -> ClientConfi
     by_default(&["message.timeout.ms", "delivery.timeout.ms"], "0");
     let is_off = |value: &str| matches!(&*value.to_lowercase(), "false" | "f" | "0");
     if given(&["enable.idempotence"]).is_some_and(is_off) {
-        by_default(&["max.in.flight", "max.in.flight.requests.per.connection"], "1");
+        by_default(
+            &["max.in.flight", "max.in.flight.requests.per.connection"],
+            "1",
+        );
     } else {
         by_default(&["enable.idempotence"], "true");
         // Nothing may overtake a message that the broker has refused.

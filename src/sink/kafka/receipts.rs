@@ -119,6 +119,8 @@ pub fn topic_trouble(code: Code, topic: &str) -> String {
             "Kafka refused a message for topic {topic} as invalid; a compacted topic needs keys, \
              which only debezium-json gives, and only for tables with a primary key"
         ),
-        code => format!("Kafka did not take messages for topic {topic}: {code}; see the broker's log"),
+        code => {
+            format!("Kafka did not take messages for topic {topic}: {code}; see the broker's log")
+        }
     }
 }

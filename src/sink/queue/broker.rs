@@ -62,13 +62,15 @@ impl TopicNames {
             byte.is_ascii_alphanumeric() || b"_-".contains(&byte) || self.has_dots && byte == b'.'
         };
         let fits = (1..=self.len_max).contains(&name.len()) && !matches!(name, "." | "..");
-        (fits && name.bytes().all(is_allowed)).then_some(()).ok_or_else(|| {
-            let (len, dots) = (self.len_max, if self.has_dots { "`.`, " } else { "" });
-            format!(
-                "the broker cannot take the name {name:?}, but only up to {len} ASCII letters, \
+        (fits && name.bytes().all(is_allowed))
+            .then_some(())
+            .ok_or_else(|| {
+                let (len, dots) = (self.len_max, if self.has_dots { "`.`, " } else { "" });
+                format!(
+                    "the broker cannot take the name {name:?}, but only up to {len} ASCII letters, \
                  digits, {dots}`_` and `-`"
-            )
-        })
+                )
+            })
     }
 }
 

@@ -64,7 +64,11 @@ impl CanalWriter {
         self.plans.clear();
     }
 
-    pub async fn write<B: Broker>(&mut self, change: &Change<'_>, outlet: &mut Outlet<B>) -> Result<(), Fault> {
+    pub async fn write<B: Broker>(
+        &mut self,
+        change: &Change<'_>,
+        outlet: &mut Outlet<B>,
+    ) -> Result<(), Fault> {
         let keeps_markers = self.format == QueueFormat::CanalProtobuf && self.routing.is_single();
         let (database, table) = match change.body {
             Body::Rows(rows) => return self.write_rows(change, rows, outlet).await,
@@ -99,7 +103,8 @@ impl CanalWriter {
         for mut rest in placed.chunk_by(|a, b| a.0 == b.0) {
             let mut count = rest.len();
             while let [(partition, row), ..] = *rest {
-                let message = self.encode(change, &plan.topic, partition, &rest[..count], outlet)?;
+                let message =
+                    self.encode(change, &plan.topic, partition, &rest[..count], outlet)?;
                 let len_max = outlet.post.packed_len();
                 if message.len() > len_max && count > 1 {
                     count = (count * len_max / message.len()).max(1);
@@ -174,10 +179,11 @@ impl CanalWriter {
     ) -> Result<Rc<Plan>, Fault> {
         let (database, table) = (&*layout.table.name.database, &*layout.table.name.table);
         let topic = self.topic(change, database, table, outlet).await?;
-        let count = match (self.routing.count_of(&topic.name)).map_err(|cause| change.stop(cause))? {
-            Count::Given(count) => count,
-            Count::Auto => topic.partitions,
-        };
+        let count =
+            match (self.routing.count_of(&topic.name)).map_err(|cause| change.stop(cause))? {
+                Count::Given(count) => count,
+                Count::Auto => topic.partitions,
+            };
         let columns = (layout.fields.iter()).map(|it| (&*layout.column(it).name, it.is_key));
         let shape = TableShape {
             database,

@@ -32,7 +32,11 @@ impl DebeziumWriter {
         }
     }
 
-    pub async fn write<B: Broker>(&mut self, change: &Change<'_>, outlet: &mut Outlet<B>) -> Result<(), Fault> {
+    pub async fn write<B: Broker>(
+        &mut self,
+        change: &Change<'_>,
+        outlet: &mut Outlet<B>,
+    ) -> Result<(), Fault> {
         let (count, is_spread) = match change.body {
             Body::Begin | Body::Commit(_) => return Ok(()),
             Body::Rows(rows) => (rows.count(), true),
@@ -41,8 +45,10 @@ impl DebeziumWriter {
         };
         for row in 0..count {
             self.records.clear();
-            (self.encoder.write(change, row..row + 1, outlet.post.now(), &mut self.records))
-                .map_err(|cause| change.unwritable(cause))?;
+            (self
+                .encoder
+                .write(change, row..row + 1, outlet.post.now(), &mut self.records))
+            .map_err(|cause| change.unwritable(cause))?;
             if self.records.ends.is_empty() {
                 continue;
             }
@@ -63,7 +69,11 @@ impl DebeziumWriter {
         Ok(())
     }
 
-    async fn topic<B: Broker>(&mut self, change: &Change<'_>, outlet: &mut Outlet<B>) -> Result<Rc<Topic>, Fault> {
+    async fn topic<B: Broker>(
+        &mut self,
+        change: &Change<'_>,
+        outlet: &mut Outlet<B>,
+    ) -> Result<Rc<Topic>, Fault> {
         let name = &mut self.records.topic;
         if !B::TOPICS.has_dots {
             *name = name.replace('.', "_");
@@ -88,7 +98,10 @@ impl RowRecords {
         let part = |start, end| Some(&self.bytes[start..end]).filter(|part| *part != b"null");
         let (pairs, _) = self.ends.as_chunks();
         pairs.iter().scan(0, move |start, &[middle, end]| {
-            Some((part(std::mem::replace(start, end), middle), part(middle, end)))
+            Some((
+                part(std::mem::replace(start, end), middle),
+                part(middle, end),
+            ))
         })
     }
 }

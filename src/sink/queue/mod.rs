@@ -116,7 +116,12 @@ impl<B: Broker> Sink for QueueSink<B> {
 impl<B: Broker> Outlet<B> {
     /// If `message` is too large, it must be of the one `row` of `change`, or of a statement.
     #[inline]
-    async fn put(&mut self, message: Message<'_>, change: &Change<'_>, row: usize) -> Result<(), Fault> {
+    async fn put(
+        &mut self,
+        message: Message<'_>,
+        change: &Change<'_>,
+        row: usize,
+    ) -> Result<(), Fault> {
         match self.post.put(message).await? {
             Posted::Taken => self.len += message.len(),
             Posted::TooLarge => self.give_up(message, change, row)?,
@@ -134,7 +139,8 @@ impl<B: Broker> Outlet<B> {
         let (place, len) = (format!("{file}, offset {offset}"), message.len());
         match self.on_oversized_row {
             OnOversizedRow::Skip => {
-                let what = format!("{subject} at {place}: {len} bytes are too many for topic {topic}");
+                let what =
+                    format!("{subject} at {place}: {len} bytes are too many for topic {topic}");
                 self.report.skipped(&what);
                 Ok(())
             }

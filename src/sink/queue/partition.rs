@@ -109,12 +109,16 @@ pub fn java_hash(text: &[u8]) -> i32 {
 pub fn partition_of_key(key: &[u8], count: u32) -> u32 {
     const MIX: u32 = 0x5bd1_e995;
     let (words, rest) = key.as_chunks::<4>();
-    let mut hash = words.iter().fold(0x9747_b28c ^ key.len() as u32, |hash, word| {
-        let word = u32::from_le_bytes(*word).wrapping_mul(MIX);
-        hash.wrapping_mul(MIX) ^ (word ^ word >> 24).wrapping_mul(MIX)
-    });
+    let mut hash = words
+        .iter()
+        .fold(0x9747_b28c ^ key.len() as u32, |hash, word| {
+            let word = u32::from_le_bytes(*word).wrapping_mul(MIX);
+            hash.wrapping_mul(MIX) ^ (word ^ word >> 24).wrapping_mul(MIX)
+        });
     if !rest.is_empty() {
-        let last = rest.iter().rfold(0, |word, &byte| word << 8 | u32::from(byte));
+        let last = rest
+            .iter()
+            .rfold(0, |word, &byte| word << 8 | u32::from(byte));
         hash = (hash ^ last).wrapping_mul(MIX);
     }
     hash = (hash ^ hash >> 13).wrapping_mul(MIX);

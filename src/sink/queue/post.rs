@@ -63,7 +63,9 @@ impl<B: Broker> Post<B> {
         self.broker.close();
         self.topics.clear();
         self.outbox.clear();
-        self.packets.iter_mut().for_each(|it| *it = Packets::default());
+        self.packets
+            .iter_mut()
+            .for_each(|it| *it = Packets::default());
         self.is_dated = false;
     }
 
@@ -122,7 +124,12 @@ impl<B: Broker> Post<B> {
         self.gather(message);
         match self.ship_and_wait().await {
             Ok(()) => Ok(Posted::Taken),
-            Err(Refusal::TooLarge(_)) => self.open().await.map(|()| Posted::TooLarge),
+            Err(Refusal::TooLarge(_)) => match self.open().await {
+                Ok(()) => Ok(Posted::TooLarge),
+                Err(Fault::Away(cause) | Fault::Blocked(cause) | Fault::Stop(cause)) => {
+                    Err(Fault::Away(cause))
+                }
+            },
             Err(other) => Err(self.fault(other)),
         }
     }

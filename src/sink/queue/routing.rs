@@ -73,7 +73,10 @@ pub fn parse_rules<R: Rule>(text: &str, warn: Warn<'_>) -> Result<Vec<R>, String
     for rule in text.split([',', ';']).filter(|it| !it.trim().is_empty()) {
         let mut warn = |hint| warn(format!("in the rule {rule:?}, {hint}"));
         if rule.matches('{').count() > rule.matches('}').count() {
-            warn("a comma inside braces ends the rule, as in Canal; write `\\d\\d?` for `\\d{1,2}`".into());
+            warn(
+                "a comma inside braces ends the rule, as in Canal; write `\\d\\d?` for `\\d{1,2}`"
+                    .into(),
+            );
         }
         let parsed = R::parse(rule, &mut warn);
         rules.extend(parsed.map_err(|cause| format!("in the rule {rule:?}, {cause}"))?);
@@ -88,7 +91,9 @@ impl Rule for TopicRule {
             None => (None, text),
         };
         if topic.is_some_and(|topic| topic.is_empty() || is_pattern(topic)) {
-            return Err("what stands before the first `:` must be a topic; write topic:pattern".into());
+            return Err(
+                "what stands before the first `:` must be a topic; write topic:pattern".into(),
+            );
         }
         Ok(Some(Self {
             topic: topic.map(str::to_owned),
@@ -109,7 +114,10 @@ impl Rule for HashRule {
             }
         };
         if !is_pattern(names) && !names.contains('.') {
-            warn(r"no table matches a name without a dot; write database\..* for all of a database".into());
+            warn(
+                r"no table matches a name without a dot; write database\..* for all of a database"
+                    .into(),
+            );
         }
         Ok(Some(Self(Names::parse(names, warn)?, hashed)))
     }

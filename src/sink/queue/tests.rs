@@ -28,7 +28,10 @@ fn routing(config: &Value) -> Result<Routing, String> {
 }
 
 fn choose(routing: &Routing, format: QueueFormat, case: &Value) -> (String, u32) {
-    let (database, table) = (case["db"].as_str().unwrap(), case["table"].as_str().unwrap());
+    let (database, table) = (
+        case["db"].as_str().unwrap(),
+        case["table"].as_str().unwrap(),
+    );
     let topic = routing.topic_of(database, table).unwrap();
     let Some(row) = case["row"].as_object() else {
         return (topic, routing.fixed_partition());
@@ -84,10 +87,14 @@ fn rules_that_canal_misreads_get_a_warning() {
 #[test]
 fn random_rules_are_read_or_refused() {
     let mut random = fastrand::Rng::with_seed(5);
-    let pieces = ["a", ".", r"\.", "*", ":", ",", ";", "^", "$pk$", "(", ")", "{", " ", "7", "订"];
+    let pieces = [
+        "a", ".", r"\.", "*", ":", ",", ";", "^", "$pk$", "(", ")", "{", " ", "7", "订",
+    ];
     let mut accepted = 0;
     for _ in 0..300 {
-        let text: String = (0..random.usize(..8)).map(|_| pieces[random.usize(..pieces.len())]).collect();
+        let text: String = (0..random.usize(..8))
+            .map(|_| pieces[random.usize(..pieces.len())])
+            .collect();
         let config = serde_json::json!({
             "topic": "t", "partition": 0, "partitionsNum": 3,
             "dynamicTopic": text, "partitionHash": text, "dynamicTopicPartitionNum": text,
@@ -95,7 +102,9 @@ fn random_rules_are_read_or_refused() {
         if let Ok(routing) = routing(&config) {
             let case = serde_json::json!({"db": "a", "table": "a", "pk": ["a"], "row": {"a": "1"}});
             let (topic, partition) = choose(&routing, QueueFormat::CanalJson, &case);
-            assert!(matches!(routing.count_of(&topic), Ok(Count::Given(count)) if partition < count));
+            assert!(
+                matches!(routing.count_of(&topic), Ok(Count::Given(count)) if partition < count)
+            );
             accepted += 1;
         }
     }
@@ -104,7 +113,15 @@ fn random_rules_are_read_or_refused() {
 
 #[test]
 fn a_name_from_the_database_cannot_select_a_namespace_or_a_retry_topic() {
-    for name in ["%RETRY%group", "other%orders", "a|b", "a b", "a\0", "商城", ""] {
+    for name in [
+        "%RETRY%group",
+        "other%orders",
+        "a|b",
+        "a b",
+        "a\0",
+        "商城",
+        "",
+    ] {
         assert!(ROCKETMQ_TOPICS.check(name).is_err(), "{name:?}");
     }
     assert_eq!(ROCKETMQ_TOPICS.check("shop_orders-2"), Ok(()));

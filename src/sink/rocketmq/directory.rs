@@ -32,8 +32,14 @@ impl Directory {
     }
 
     /// `topic` includes the namespace.
-    pub async fn look_up(&mut self, settings: &RocketMqSettings, topic: &str) -> Result<Rc<[Queue]>, String> {
-        let mut found = route(settings, topic).await?.map(|own| self.learn(&own, u32::MAX));
+    pub async fn look_up(
+        &mut self,
+        settings: &RocketMqSettings,
+        topic: &str,
+    ) -> Result<Rc<[Queue]>, String> {
+        let mut found = route(settings, topic)
+            .await?
+            .map(|own| self.learn(&own, u32::MAX));
         let known = self.queues.get(topic).cloned();
         // A broker that is to create the topic lists it only once it has had a message.
         if found.is_none() || known.as_ref().is_some_and(|it| self.lacking(it).is_some()) {

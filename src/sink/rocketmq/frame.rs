@@ -58,7 +58,8 @@ impl Request {
         let mut signer = hmac::Context::with_key(&key);
         (self.fields.values()).for_each(|value| signer.update(value.as_bytes()));
         signer.update(&self.body);
-        self.fields.insert("Signature", STANDARD.encode(signer.sign()));
+        self.fields
+            .insert("Signature", STANDARD.encode(signer.sign()));
     }
 
     pub fn encode(&self, id: i32, out: &mut Vec<u8>) {
@@ -107,7 +108,10 @@ impl Frame {
     }
 
     fn parse(mut frame: Bytes) -> Option<Self> {
-        let (kind, len) = (frame.try_get_u8().ok()?, frame.try_get_uint(3).ok()? as usize);
+        let (kind, len) = (
+            frame.try_get_u8().ok()?,
+            frame.try_get_uint(3).ok()? as usize,
+        );
         let header = match kind {
             JSON_HEADER => serde_json::from_slice(frame.get(..len)?).ok()?,
             BINARY_HEADER => Header::parse_binary(frame.get(..len)?)?,

@@ -56,7 +56,10 @@ type Lanes<'a> = BTreeMap<(&'a str, u32), Vec<&'a [u8]>>;
 
 impl RocketMq {
     pub fn new(settings: RocketMqSettings) -> Self {
-        let tag = settings.tag.as_ref().map(|tag| format!("TAGS\x01{tag}\x02"));
+        let tag = settings
+            .tag
+            .as_ref()
+            .map(|tag| format!("TAGS\x01{tag}\x02"));
         Self {
             settings,
             directory: Directory::default(),
@@ -78,7 +81,10 @@ impl RocketMq {
     fn request(&self, topic: &str, queue: u32, bodies: &mut &[&[u8]]) -> Request {
         let mut body = Vec::new();
         let mut count = 0;
-        while bodies.get(count).is_some_and(|next| body.len() + next.len() <= self.packed_len) {
+        while bodies
+            .get(count)
+            .is_some_and(|next| body.len() + next.len() <= self.packed_len)
+        {
             frame::put_batched(&mut body, bodies[count], &self.properties);
             count += 1;
         }
@@ -133,7 +139,11 @@ impl RocketMq {
         Ok(())
     }
 
-    async fn exchange(&mut self, broker: &Rc<str>, requests: &[Request]) -> std::io::Result<Vec<Frame>> {
+    async fn exchange(
+        &mut self,
+        broker: &Rc<str>,
+        requests: &[Request],
+    ) -> std::io::Result<Vec<Frame>> {
         let mut connection = match self.connections.remove(broker) {
             Some((connection, used)) if used.elapsed() < IDLE_LIMIT => connection,
             _ => Connection::open(self.directory.master(broker).unwrap_or_default()).await?,
@@ -160,10 +170,12 @@ fn judge(answer: &Frame, topic: &str, len: usize) -> Result<(), Refusal> {
         _ if code == ILLEGAL_MESSAGE || says(&["size exceeded"]) => {
             return Err(Refusal::TooLarge(len));
         }
-        _ if code == NO_PERMISSION || says(&["AclException", "AuthenticationException"]) => format!(
-            "RocketMQ refused the login, or access to topic {topic}: {remark}; check `access_key`, \
+        _ if code == NO_PERMISSION || says(&["AclException", "AuthenticationException"]) => {
+            format!(
+                "RocketMQ refused the login, or access to topic {topic}: {remark}; check `access_key`, \
              `secret_key` and their permissions"
-        ),
+            )
+        }
         NOT_FLUSHED | NO_REPLICA | NOT_REPLICATED => format!(
             "RocketMQ could not flush or replicate messages of topic {topic} (code {code}); check \
              the broker's disk and replicas"
@@ -193,9 +205,13 @@ impl Broker for RocketMq {
     async fn partitions(&mut self, topic: &str) -> Result<u32, Fault> {
         let full_name = self.in_namespace(topic);
         // The broker's answer to a long name is the same as to a large message.
-        ROCKETMQ_TOPICS.check(&full_name.replace('%', "_")).map_err(|cause| {
-            Fault::Stop(format!("{cause}; shorten `namespace` or the topic, then restart the relay"))
-        })?;
+        ROCKETMQ_TOPICS
+            .check(&full_name.replace('%', "_"))
+            .map_err(|cause| {
+                Fault::Stop(format!(
+                    "{cause}; shorten `namespace` or the topic, then restart the relay"
+                ))
+            })?;
         let found = self.directory.look_up(&self.settings, &full_name).await;
         let queues = found.map_err(Fault::Blocked)?;
         self.queues.insert(topic.to_owned(), Rc::clone(&queues));

@@ -60,7 +60,10 @@ impl Route {
                 Some((broker, count.parse::<u32>().ok()?))
             })),
             None => {
-                let writable = self.queue_datas.iter().filter(|it| it.perm & MAY_WRITE != 0);
+                let writable = self
+                    .queue_datas
+                    .iter()
+                    .filter(|it| it.perm & MAY_WRITE != 0);
                 counts.extend(writable.map(|it| (&*it.broker_name, it.write_queue_nums)));
                 counts.sort_unstable();
             }
@@ -82,7 +85,11 @@ fn quote_number_keys(text: &[u8]) -> Vec<u8> {
     let (mut in_string, mut is_escaped) = (false, false);
     for &byte in text {
         if byte == b':' && !in_string {
-            let digits = out.iter().rev().take_while(|it: &&u8| it.is_ascii_digit()).count();
+            let digits = out
+                .iter()
+                .rev()
+                .take_while(|it: &&u8| it.is_ascii_digit())
+                .count();
             if digits > 0 {
                 out.insert(out.len() - digits, b'"');
                 out.push(b'"');

@@ -23,7 +23,10 @@ fn queues_are_numbered_by_broker_name_whether_or_not_a_master_is_up() {
     assert_eq!(queues(&route, 1), "a0 b0 ");
     assert_eq!(Vec::from_iter(route.masters()), [("b", "10.0.0.2:10911")]);
     let fixed = ROUTE.replacen('{', r#"{"orderTopicConf":"b:1;a:2","#, 1);
-    assert_eq!(queues(&Route::parse(fixed.as_bytes()).unwrap(), 9), "b0 a0 a1 ");
+    assert_eq!(
+        queues(&Route::parse(fixed.as_bytes()).unwrap(), 9),
+        "b0 a0 a1 "
+    );
 }
 
 fn random_requests(random: &mut fastrand::Rng) -> (Vec<Request>, Vec<u8>) {
@@ -48,10 +51,19 @@ fn frames_read_back_however_they_are_split() {
         let (mut received, mut frames) = (BytesMut::new(), Vec::new());
         for piece in bytes.chunks(random.usize(1..300)) {
             received.put_slice(piece);
-            frames.extend(std::iter::from_fn(|| Frame::split_from(&mut received).unwrap()));
+            frames.extend(std::iter::from_fn(|| {
+                Frame::split_from(&mut received).unwrap()
+            }));
         }
-        let sent = (0..).zip(&requests).map(|(id, it)| (id, it.code, &it.body[..]));
-        assert!(frames.iter().map(|it| (it.id, it.code, &it.body[..])).eq(sent));
+        let sent = (0..)
+            .zip(&requests)
+            .map(|(id, it)| (id, it.code, &it.body[..]));
+        assert!(
+            frames
+                .iter()
+                .map(|it| (it.id, it.code, &it.body[..]))
+                .eq(sent)
+        );
     }
 }
 

@@ -1,0 +1,193 @@
+"""The Kafka sink against a real broker, read back by Kafka's own consumer."""
+
+import json
+import re
+import uuid
+from pathlib import Path
+
+import pymysql
+import pytest
+
+from e2e import changes, queues
+from e2e.queues import SHOP, ids, subscription, wait_for_ids
+from harness.kafka import PARTITIONS, PASSWORD, STRANGER, WRITER, Kafka
+from harness.matrix import matrix
+from harness.wait import until
+
+
+@pytest.fixture(scope="session")
+def node():
+    node = Kafka()
+    yield node
+    node.close()
+
+
+@pytest.fixture
+def kafka(node):
+    node.start()
+    return node
+
+
+@pytest.fixture
+def topic():
+    return f"t{uuid.uuid4().hex[:8]}"
+
+
+@pytest.fixture
+def sink(kafka, topic):
+    return {"type": "kafka", "brokers": kafka.address, "topic": topic}
+
+
+def shop(lab, *numbers):
+    source = lab.server()
+    source.sql(SHOP)
+    insert(source, *numbers)
+    return source
+
+
+def insert(source, *numbers):
+    source.sql("INSERT INTO shop.orders VALUES " + ",".join(f"({number}, 'note')" for number in numbers))
+
+
+def test_topics_rebuild_the_tables_after_kills(lab, kafka, sink):
+    topics = queues.check_load_with_faults(lab, kafka, sink, PARTITIONS, ".")
+    for topic in topics["debezium-json"]:
+        assert all(record.partition == record.java_partition for record in kafka.read(topic))
+
+
+@matrix(["canal-json"], form=queues.FORMATS)
+def test_size_limit(lab, kafka, sink, topic, form):
+    kafka.create(f"{topic}.shop.orders" if form == "debezium-json" else topic, 1, "max.message.bytes=20000")
+    queues.check_size_limit(lab, kafka, sink, form)
+
+
+def test_canals_topics_and_partitions(lab, kafka, sink, topic):
+    kafka.create(f"{topic}_orders", 7)
+    source = shop(lab, *queues.CANAL_PARTITIONS)
+    routed = {
+        "dynamic_topic": rf"{topic}.orders:shop\..*",
+        "partition_hash": r".*\..*:$pk$",
+        "partitions": 2,
+        "topic_partitions": ".*_orders:7",
+    }
+    whole = {"topic": f"{topic}-whole", "format": "canal-protobuf", "partition": 2}
+    relay = lab.relay(source, {"routed": subscription(sink | routed), "whole": subscription(sink | whole)})
+    until(lambda: kafka.count(f"{topic}_orders") == 4, "the table's definition and three messages of rows")
+    found = queues.changes_in("canal-json", kafka.read(f"{topic}_orders"))
+    assert {change.row["id"]: change.partition for change in found} == queues.CANAL_PARTITIONS
+    until(lambda: kafka.count(topic), "the database's definition")
+    assert [(it.key, json.loads(it.value)["sql"]) for it in kafka.read(topic)] == [(None, "CREATE DATABASE shop")]
+
+    # One stream keeps its BEGIN and END.
+    wait_for_ids(kafka, whole["topic"], -7, "canal-protobuf")
+    relay.stop()
+    records = kafka.read(whole["topic"])
+    assert {record.partition for record in records} == {2}
+    packets = queues.entries([record.value for record in records])
+    printed = changes.tail("--format", "canal-protobuf", *source.binlogs())
+    assert [entry for packet in packets for entry in packet] == changes.entries(printed)
+
+
+def test_debeziums_topics_keys_and_tombstones(lab, kafka, sink, topic):
+    source = lab.server()
+    source.sql("CREATE DATABASE `sh op`; USE `sh op`; CREATE TABLE t (k VARCHAR(20) PRIMARY KEY); CREATE TABLE n (a INT)")
+    source.sql("INSERT INTO `sh op`.t VALUES ('é')," + ",".join(f"(REPEAT('k', {length}))" for length in range(1, 20)))
+    source.sql("USE `sh op`; UPDATE t SET k = 'moved' WHERE k = 'é'; INSERT INTO n VALUES (1); DELETE FROM n")
+    lab.relay(source, {"s": subscription(sink | {"format": "debezium-json", "schemas": True})})
+    counts = {topic: 3, f"{topic}.sh_op.t": 23, f"{topic}.sh_op.n": 3}
+    until(lambda: {name: kafka.count(name) for name in counts} == counts, f"{counts}")
+
+    assert [record.partition for record in kafka.read(topic)] == [0, 0, 0]
+    keyed = kafka.read(f"{topic}.sh_op.t")
+    assert all(record.partition == record.java_partition for record in keyed)
+
+    def operations(records):
+        return [record.value and json.loads(record.value)["payload"]["op"] for record in records]
+
+    assert operations(it for it in keyed if json.loads(it.key)["payload"] == {"k": "é"}) == ["c", "d", None]
+    keyless = kafka.read(f"{topic}.sh_op.n")
+    assert (operations(keyless), {record.key for record in keyless}) == (["c", "d", None], {None})
+
+
+def test_a_clean_restart_repeats_nothing_and_no_client_logs_in(lab, kafka, sink, topic):
+    source = shop(lab, 1)
+    codecs = ("gzip", "snappy", "lz4", "zstd")
+    sinks = {it: sink | {"topic": topic + it, "properties": {"compression.type": it}} for it in codecs}
+    relay = lab.relay(source, {"all": {}, **{name: subscription(it) for name, it in sinks.items()}})
+    for codec in codecs:
+        wait_for_ids(kafka, topic + codec, 1)
+    relay.restart()
+    insert(source, 2)
+    for codec in codecs:
+        assert ids(wait_for_ids(kafka, topic + codec, 2)) == ["1", "2"]
+    with pytest.raises(pymysql.OperationalError, match="Access denied"):
+        relay.endpoint("gzip").connect()
+
+
+def test_missing_topics_and_partitions_are_named_and_waited_for(lab, kafka, sink, topic):
+    kafka.create(topic)
+    source = shop(lab, 1)
+    source.sql("CREATE TABLE shop.`订单` (id INT)")
+    missing = {"dynamic_topic": rf"{topic}-late:shop\.orders", "properties": {"allow.auto.create.topics": False}}
+    narrow = {"topic": f"{topic}-narrow", "partition": PARTITIONS}
+    odd = {"topic": f"{topic}-odd", "dynamic_topic": r"shop\.订.*"}
+    sinks = {"missing": missing, "narrow": narrow, "odd": odd}
+    relay = lab.relay(source, {name: subscription(sink | it) for name, it in sinks.items()})
+    relay.wait_for_log(f"sink missing: Kafka has no topic {topic}-late; create it")
+    relay.wait_for_log(f"sink narrow: topic {topic}-narrow has no partition {PARTITIONS}")
+    relay.wait_for_log('sink odd has stopped: .* cannot take the name "shop_订单".*dynamic_topic')
+    assert ids(wait_for_ids(kafka, odd["topic"], 1)) == ["1"]
+    kafka.create(f"{topic}-late")
+    assert ids(wait_for_ids(kafka, f"{topic}-late", 1)) == ["1"]
+    until(lambda: kafka.count(topic) >= 2, "the last statement")
+    assert [json.loads(record.value)["table"] for record in kafka.read(topic)] == ["", "订单"]
+
+
+def test_logins(lab, kafka, sink, topic):
+    def login(user, password):
+        sasl = {"mechanism": "PLAIN", "username": user, "password": password}
+        properties = {"security.protocol": "SASL_PLAINTEXT", "sasl": sasl}
+        return subscription(sink | {"brokers": kafka.sasl_address, "properties": properties})
+
+    logins = {"right": login(WRITER, PASSWORD), "wrong": login(WRITER, "hunter2"), "idle": login(STRANGER, PASSWORD)}
+    relay = lab.relay(shop(lab, 1), logins)
+    relay.wait_for_log("sink wrong: Kafka refused the login: .*Invalid username or password")
+    relay.wait_for_log(f"sink idle: Kafka refused access to topic {topic}")
+    assert ids(wait_for_ids(kafka, topic, 1)) == ["1"]
+    relay.stop()
+    assert not re.search(f"hunter2|{PASSWORD}", relay.log_text())
+
+
+@pytest.mark.full
+def test_tls_and_scram(lab, kafka, sink, topic):
+    """Needs a build with the feature `kafka-tls`, which `tests/run --full` makes."""
+    kafka.allow_scram()
+    sasl = {"mechanism": "SCRAM-SHA-256", "username": WRITER, "password": PASSWORD}
+    untrusting = {"brokers": kafka.tls_address, "properties": {"security.protocol": "SASL_SSL", "sasl": sasl}}
+    trusting = untrusting | {"properties": untrusting["properties"] | {"ssl.ca.location": str(kafka.certificate)}}
+    relay = lab.relay(shop(lab, 1), {"good": subscription(sink | trusting), "bad": subscription(sink | untrusting)})
+    relay.wait_for_log("sink bad: .*certificate verify failed")
+    assert ids(wait_for_ids(kafka, topic, 1)) == ["1"]
+
+
+@pytest.mark.full
+def test_memory_while_the_broker_is_away(lab, kafka, sink, topic):
+    source = shop(lab, 0)
+    relay = lab.relay(source, {"all": {}, "s": subscription(sink | {"properties": {"compression.type": "lz4"}})})
+    wait_for_ids(kafka, topic, 0)
+    kafka.kill()
+
+    def peak_after_100_megabytes(first):
+        for number in range(first, first + 200):
+            source.sql(f"INSERT INTO shop.orders VALUES ({number}, REPEAT('x', 500000))")
+        relay.wait_for(source)
+        relay.wait_for_log("sink s: .*; retrying")
+        return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{relay.process.pid}/status").read_text())[1]) << 10
+
+    early = peak_after_100_megabytes(1)
+    assert peak_after_100_megabytes(201) < min(early + (30 << 20), 256 << 20)
+    # All that it holds now is unconfirmed, so all of it must come again.
+    relay.kill()
+    relay.start()
+    kafka.start()
+    until(lambda: kafka.count(topic) >= 2 + 401, "every row")
