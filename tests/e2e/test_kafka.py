@@ -90,7 +90,9 @@ def test_canals_topics_and_partitions(lab, kafka, sink, topic):
 
 def test_debeziums_topics_keys_and_tombstones(lab, kafka, sink, topic):
     source = lab.server()
-    source.sql("CREATE DATABASE `sh op`; USE `sh op`; CREATE TABLE t (k VARCHAR(20) PRIMARY KEY); CREATE TABLE n (a INT)")
+    source.sql(
+        "CREATE DATABASE `sh op`; USE `sh op`; CREATE TABLE t (k VARCHAR(20) PRIMARY KEY); CREATE TABLE n (a INT)"
+    )
     source.sql("INSERT INTO `sh op`.t VALUES ('é')," + ",".join(f"(REPEAT('k', {length}))" for length in range(1, 20)))
     source.sql("USE `sh op`; UPDATE t SET k = 'moved' WHERE k = 'é'; INSERT INTO n VALUES (1); DELETE FROM n")
     lab.relay(source, {"s": subscription(sink | {"format": "debezium-json", "schemas": True})})

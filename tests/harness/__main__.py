@@ -6,7 +6,7 @@ import shlex
 import signal
 import sys
 
-from harness import mysqld, programs
+from harness import kafka, mysqld, programs, rocketmq
 from harness.lab import Lab
 
 
@@ -14,6 +14,8 @@ def install() -> None:
     for version in programs.VERSIONS:
         mysqld.template(version)
     programs.sysbench_prefix()
+    kafka.jars()
+    rocketmq.jars()
 
 
 def serve(version: str, gtids: bool, options: list[str]) -> None:
