@@ -43,6 +43,8 @@ impl ClientContext for Receipts {
         match level {
             // Only with the property `debug`.
             RDKafkaLogLevel::Debug => tracing::info!("librdkafka: {message}"),
+            // It remarks on our own choice of this property at every start.
+            _ if message.contains("enable.gapless.guarantee is experimental") => {}
             _ if facility == "CONFWARN" => tracing::warn!("librdkafka: {message}"),
             _ => tracing::debug!("librdkafka: {message}"),
         }
