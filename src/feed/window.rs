@@ -186,7 +186,7 @@ impl Window {
     /// Up to `len` bytes at `offset` of an event that a feed has yielded, and at least one.
     pub async fn bytes(
         &self,
-        file: &Arc<LogFile>,
+        (file, opened): (&Arc<LogFile>, &Arc<std::fs::File>),
         offset: u64,
         len: usize,
     ) -> Result<Bytes, StoreError> {
@@ -194,8 +194,8 @@ impl Window {
             let rest = batch.bytes().slice((offset - batch.start()) as usize..);
             return Ok(rest.slice(..len.min(rest.len())));
         }
-        let file = Arc::clone(file);
-        read_log(&self.log, move |_| file.read_exact(offset, len))
+        let (file, opened) = (Arc::clone(file), Arc::clone(opened));
+        runtime::offload(move || file.read_exact(&opened, offset, len))
             .await
             .map(Bytes::from)
     }

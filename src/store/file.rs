@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, OnceLock};
 
@@ -135,8 +136,7 @@ impl LogFile {
     /// Like [`LogFile::read_batch`], but only from the page cache, so that a core may call it: a
     /// trip to a disk thread costs more than the read. `None` for anything out of the ordinary.
     pub fn read_cached_batch(&self, scanner: &mut Scanner, limit: u64) -> Option<Batch> {
-        let flags = OFlags::RDONLY | OFlags::CLOEXEC;
-        let file = openat2(CWD, &self.path, flags, Mode::empty(), ResolveFlags::CACHED).ok()?;
+        let file = self.open_cached()?;
         let offset = scanner.offset();
         let mut bytes = vec![0; limit.saturating_sub(offset).min(READ_LEN) as usize];
         let buffer = &mut [io::IoSliceMut::new(&mut bytes)];
@@ -148,13 +148,35 @@ impl LogFile {
             .filter(|batch| !batch.entries().is_empty())
     }
 
-    /// Reads part of an event that has just been checked.
-    pub fn read_exact(&self, offset: u64, len: usize) -> Result<Vec<u8>, StoreError> {
-        let mut bytes = Vec::new();
-        self.read_into(&mut bytes, offset, len as u64)?;
-        if bytes.len() < len {
-            return Err(self.damaged(Malformed::Truncated.at(offset)));
+    /// Opens the file if that needs no disk access.
+    pub fn open_cached(&self) -> Option<File> {
+        let flags = OFlags::RDONLY | OFlags::CLOEXEC;
+        openat2(CWD, &self.path, flags, Mode::empty(), ResolveFlags::CACHED)
+            .ok()
+            .map(File::from)
+    }
+
+    pub fn open(&self) -> Result<File, StoreError> {
+        match File::open(&self.path) {
+            Err(_) if *lock(&self.health) == Health::Removed => {
+                Err(StoreError::Removed(self.name.clone()))
+            }
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                Err(self.damaged(Malformed::Invalid("the file is missing").at(0)))
+            }
+            outcome => outcome.at(&self.path),
         }
+    }
+
+    /// Reads part of an event that has just been checked, also after retention.
+    pub fn read_exact(
+        &self,
+        opened: &File,
+        offset: u64,
+        len: usize,
+    ) -> Result<Vec<u8>, StoreError> {
+        let mut bytes = vec![0; len];
+        opened.read_exact_at(&mut bytes, offset).at(&self.path)?;
         Ok(bytes)
     }
 
@@ -163,15 +185,7 @@ impl LogFile {
         if len == 0 {
             return Ok(());
         }
-        let mut file = match File::open(&self.path) {
-            Err(_) if *lock(&self.health) == Health::Removed => {
-                return Err(StoreError::Removed(self.name.clone()));
-            }
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                return Err(self.damaged(Malformed::Invalid("the file is missing").at(offset)));
-            }
-            outcome => outcome.at(&self.path)?,
-        };
+        let mut file = self.open()?;
         file.seek(SeekFrom::Start(offset)).at(&self.path)?;
         bytes.reserve_exact(len as usize);
         file.take(len).read_to_end(bytes).map(drop).at(&self.path)

@@ -222,6 +222,12 @@ impl<'a> Outbox<'a> {
     }
 
     async fn pass_through(&mut self, mut part: Deferred) -> Result<(), DumpError> {
+        // Held open, so that retention cannot take the rest of an event that has begun.
+        let file = Arc::clone(&part.file);
+        let opened = Arc::new(match file.open_cached() {
+            Some(opened) => opened,
+            None => crate::runtime::offload(move || file.open()).await?,
+        });
         let write_len = if self.is_pooled {
             LARGE_WRITE_LEN
         } else {
@@ -232,7 +238,10 @@ impl<'a> Outbox<'a> {
                 self.socket.write(&mut self.buffer).await?;
             }
             let len = part.len.min(write_len - self.buffer.len());
-            let piece = self.window.bytes(&part.file, part.offset, len).await?;
+            let piece = self
+                .window
+                .bytes((&part.file, &opened), part.offset, len)
+                .await?;
             self.buffer.extend_from_slice(&piece);
             (part.offset, part.len) = (part.offset + piece.len() as u64, part.len - piece.len());
         }
