@@ -29,6 +29,9 @@ public class DebeziumToKafka {
             .notifying(event -> producer.send(new ProducerRecord<>(event.destination(), event.key(), event.value())))
             .using((success, message, error) -> {
                 System.err.println(message);
+                for (Throwable cause = error; cause != null; cause = cause.getCause()) {
+                    System.err.println(cause);
+                }
                 Runtime.getRuntime().halt(1);
             })
             .build()
@@ -38,7 +41,7 @@ public class DebeziumToKafka {
     /** No setting starts it at a position, so write the file that an earlier run would have left. */
     static void storeOffset(Properties settings) throws Exception {
         String key = "[\"%s\",{\"server\":\"%s\"}]".formatted(settings.get("name"), settings.get("topic.prefix"));
-        String offset = "{\"file\":\"%s\",\"pos\":4}".formatted(settings.get("file"));
+        String offset = "{\"file\":\"%s\",\"pos\":4,\"gtids\":\"%s\"}".formatted(settings.get("file"), settings.get("gtids"));
         try (var file = new ObjectOutputStream(new FileOutputStream(settings.getProperty("offset.storage.file.filename")))) {
             file.writeObject(new HashMap<>(Map.of(key.getBytes(UTF_8), offset.getBytes(UTF_8))));
         }

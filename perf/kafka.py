@@ -26,6 +26,8 @@ DEBEZIUM = (
 # Debezium is timed only from this share of the records on, to leave out its start and its slowest code.
 WARM_UP = 0.2
 LIMIT_SECONDS = 1800
+# Debezium cannot start from an empty GTID set, so it is told that it has seen this empty transaction.
+SEEN_GTID = "00000000-0000-0000-0000-000000000001:1"
 
 
 class Progress(NamedTuple):
@@ -46,6 +48,7 @@ def compare(binlog: Path, rounds: int) -> list[Comparison]:
         source = loads.source(lab, binlog)
         tables = tools.mysqlbinlog(loads.VERSION, "--disable-log-bin", "--skip-gtids", loads.oltp_tables())
         tools.replay(loads.VERSION, tables, source.root)
+        source.sql(f"SET gtid_next = '{SEEN_GTID}'; BEGIN; COMMIT")
         for number in range(rounds):
             for side in ("theirs", "ours"):
                 prefix = f"{side}{number}"
@@ -96,6 +99,7 @@ def _start_debezium(lab: Lab, source: Server, kafka: Kafka, prefix: str) -> Proc
     settings = {
         "brokers": kafka.address,
         "file": loads.FILE,
+        "gtids": SEEN_GTID,
         "name": prefix,
         "topic.prefix": prefix,
         "connector.class": "io.debezium.connector.mysql.MySqlConnector",
