@@ -16,7 +16,7 @@ macro_rules! queue_keys {
         Keys::of_sink(&[
             "type", $($own,)* "format", "topic", "dynamic_topic", "partition", "partition_hash",
             "database_hash", "partitions", "topic_partitions", "max_message_size",
-            "on_oversized_row", "schemas", "decimal_handling_mode",
+            "on_oversized_row", "canal_gtids", "schemas", "decimal_handling_mode",
         ])
     };
 }
@@ -39,18 +39,24 @@ const CANAL_ONLY: &[&str] = &[
     "database_hash",
     "partitions",
     "topic_partitions",
+    "canal_gtids",
 ];
 const DEBEZIUM_ONLY: &[&str] = &["schemas", "decimal_handling_mode"];
 
 const LOGIN_KEYS: [&str; 4] = ["password", "password_hash", "canal_user", "client_starts"];
 
 pub fn of(subscription: &Section<'_>) -> Result<Option<SinkSettings>, ConfigError> {
-    let login = LOGIN_KEYS.iter().find_map(|key| subscription.get(key));
-    match (subscription.read("sink", sink)?, login) {
-        (Some(_), Some(login)) => Err(login.error(
+    let Some(sink) = subscription.read("sink", sink)? else {
+        return Ok(None);
+    };
+    if let Some(login) = LOGIN_KEYS.iter().find_map(|key| subscription.get(key)) {
+        return Err(login.error(
             "a subscription with a sink accepts no login; give clients a subscription of their own",
-        )),
-        (sink, _) => Ok(sink),
+        ));
+    }
+    match subscription.get("canal_gtids") {
+        Some(misplaced) => Err(misplaced.error("here it is for clients; move it into the sink")),
+        None => Ok(Some(sink)),
     }
 }
 
@@ -205,6 +211,7 @@ fn queue(
         routing,
         max_message_size: section.parse("max_message_size", size)?,
         on_oversized_row: (section.parse("on_oversized_row", choice)?).unwrap_or_default(),
+        canal_gtids: section.parse("canal_gtids", flag)?.unwrap_or(false),
         schemas: section.parse("schemas", flag)?.unwrap_or(false),
         decimals: (section.parse("decimal_handling_mode", choice)?).unwrap_or_default(),
     })

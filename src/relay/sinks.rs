@@ -88,7 +88,6 @@ impl Job {
             filter: (self.filter, subscription.index),
             rules: Arc::clone(&subscription.changes),
             time_zone: subscription.time_zone.clone(),
-            canal_gtids: false,
             stored: Arc::clone(&subscription.stored),
             start: subscription.start.clone(),
             cursor: source.cursors.cursor(&subscription.name, CURSOR),

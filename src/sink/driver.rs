@@ -38,7 +38,6 @@ pub struct Origin {
     pub filter: (Arc<TableFilter>, usize),
     pub rules: Arc<ChangeRules>,
     pub time_zone: TimeZone,
-    pub canal_gtids: bool,
     pub stored: Arc<Subscription>,
     pub start: Start,
     pub cursor: Arc<Cursor>,

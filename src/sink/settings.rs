@@ -38,6 +38,7 @@ pub struct QueueSettings {
     pub routing: Routing,
     pub max_message_size: Option<usize>,
     pub on_oversized_row: OnOversizedRow,
+    pub canal_gtids: bool,
     pub schemas: bool,
     pub decimals: DecimalMode,
 }

@@ -70,7 +70,7 @@ def test_canals_topics_and_partitions(lab, kafka, sink, topic):
         "partitions": 2,
         "topic_partitions": ".*_orders:7",
     }
-    whole = {"topic": f"{topic}-whole", "format": "canal-protobuf", "partition": 2}
+    whole = {"topic": f"{topic}-whole", "format": "canal-protobuf", "partition": 2, "canal_gtids": True}
     relay = lab.relay(source, {"routed": subscription(sink | routed), "whole": subscription(sink | whole)})
     until(lambda: kafka.count(f"{topic}_orders") == 4, "the table's definition and three messages of rows")
     found = queues.changes_in("canal-json", kafka.read(f"{topic}_orders"))
@@ -84,7 +84,7 @@ def test_canals_topics_and_partitions(lab, kafka, sink, topic):
     records = kafka.read(whole["topic"])
     assert {record.partition for record in records} == {2}
     packets = queues.entries([record.value for record in records])
-    printed = changes.tail("--format", "canal-protobuf", *source.binlogs())
+    printed = changes.tail("--format", "canal-protobuf", "--canal-gtids", *source.binlogs())
     assert [entry for packet in packets for entry in packet] == changes.entries(printed)
 
 

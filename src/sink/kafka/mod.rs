@@ -136,13 +136,10 @@ impl Broker for Kafka {
     }
 
     async fn send(&mut self, outbox: &Outbox) -> Result<(), Refusal> {
-        let mut tally = self.producer().context().tally();
-        let (number, was_idle) = (tally.first + tally.waiting.len(), tally.waiting.is_empty());
-        tally.waiting.push_back(outbox.messages().len());
-        drop(tally);
-        if was_idle {
+        if self.producer().context().tally().waiting.is_empty() {
             self.moved = Instant::now();
         }
+        let number = (self.producer().context().tally()).expect(outbox.messages().len());
         for message in outbox.messages() {
             let topic = &message.topic.name;
             let mut record = BaseRecord::with_opaque_to(topic, number);

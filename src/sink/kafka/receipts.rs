@@ -37,6 +37,14 @@ impl Receipts {
     }
 }
 
+impl Tally {
+    /// Notes a shipment of `count` messages, and gives its number.
+    pub fn expect(&mut self, count: usize) -> usize {
+        self.waiting.push_back(count);
+        self.first + self.waiting.len() - 1
+    }
+}
+
 impl ClientContext for Receipts {
     fn log(&self, level: RDKafkaLogLevel, facility: &str, message: &str) {
         self.tally().reports += 1;

@@ -54,7 +54,7 @@ impl<B: Broker> QueueSink<B> {
     pub fn new(broker: B, settings: QueueSettings, origin: &Origin, report: Rc<Report>) -> Self {
         let options = FormatOptions {
             time_zone: origin.time_zone.clone(),
-            canal_gtids: origin.canal_gtids,
+            canal_gtids: settings.canal_gtids,
             name: settings.routing.topic.clone(),
             schemas: settings.schemas,
             decimals: settings.decimals,
