@@ -25,6 +25,8 @@ const BACK_OFF_MAX: Duration = Duration::from_secs(5);
 const BATCH_AGE_MAX: Duration = Duration::from_millis(100);
 const CONFIRMATION_POLL_MIN: Duration = Duration::from_millis(2);
 const CONFIRMATION_POLL_MAX: Duration = Duration::from_millis(100);
+/// A client library queues its reports until it is asked, also while there is nothing to send.
+const IDLE_POLL: Duration = Duration::from_secs(1);
 /// How long a relay that stops waits for confirmations.
 const GRACE: Duration = Duration::from_secs(3);
 
@@ -181,7 +183,7 @@ impl<S: Sink> Driver<'_, S> {
                 Advance::Pause => runtime::yield_now().await,
                 Advance::Idle if self.ledger.is_settled() => {
                     self.report.delivering();
-                    self.stop.unless_made(feed.wait()).await;
+                    runtime::timeout(IDLE_POLL, self.stop.unless_made(feed.wait())).await;
                 }
                 Advance::Idle => _ = runtime::timeout(self.next_poll(), feed.wait()).await,
             }

@@ -8,6 +8,8 @@ pub mod queue;
 mod report;
 mod rocketmq;
 pub mod settings;
+#[cfg(test)]
+mod tests;
 
 use std::rc::Rc;
 

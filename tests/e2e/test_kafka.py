@@ -189,7 +189,6 @@ def test_memory_while_the_broker_is_away(lab, kafka, sink, topic):
     early = peak_after_100_megabytes(1)
     assert peak_after_100_megabytes(201) < min(early + (30 << 20), 256 << 20)
     # All that it holds now is unconfirmed, so all of it must come again.
-    relay.kill()
-    relay.start()
+    relay.restart()
     kafka.start()
     until(lambda: kafka.count(topic) >= 2 + 401, "every row")

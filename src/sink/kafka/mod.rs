@@ -62,7 +62,9 @@ impl Kafka {
     fn trouble(&self) -> String {
         let trouble = self.producer().context().tally().trouble.clone();
         let brokers = self.settings.brokers.join(",");
-        trouble.unwrap_or_else(|| format!("Kafka at {brokers} does not answer; check the broker"))
+        trouble.unwrap_or_else(|| {
+            format!("Kafka at {brokers} does not answer; check its brokers and in-sync replicas")
+        })
     }
 
     fn refusal(&self) -> Option<Refusal> {

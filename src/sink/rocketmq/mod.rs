@@ -20,7 +20,7 @@ use self::directory::{Directory, MODEL_TOPIC, NEW_TOPIC_QUEUES};
 use self::frame::{FRAME_LEN_MAX, Frame, Request};
 use self::route::Queue;
 use super::Fault;
-use super::queue::broker::{Broker, Outbox, ROCKETMQ_TOPICS, Refusal, TopicNames};
+use super::queue::broker::{Broker, Message, Outbox, ROCKETMQ_TOPICS, Refusal, TopicNames};
 use super::settings::RocketMqSettings;
 use crate::change::format::Moment;
 
@@ -81,9 +81,10 @@ impl RocketMq {
     fn request(&self, topic: &str, queue: u32, bodies: &mut &[&[u8]]) -> Request {
         let mut body = Vec::new();
         let mut count = 0;
+        let room = (self.packed_len).saturating_sub(Message::OVERHEAD + self.properties.len());
         while bodies
             .get(count)
-            .is_some_and(|next| body.len() + next.len() <= self.packed_len)
+            .is_some_and(|next| body.len() + next.len() <= room)
         {
             frame::put_batched(&mut body, bodies[count], &self.properties);
             count += 1;
