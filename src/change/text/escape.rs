@@ -81,7 +81,7 @@ impl Escapes {
     /// Appends UTF-8, with U+FFFD for any bytes that are not.
     #[inline]
     pub fn put(&self, out: &mut Vec<u8>, text: &[u8]) {
-        if !any_byte(text, |byte| (byte as i8) < 0x20 || is_special(byte)) {
+        if !any_word(text, |word| word | escaped_bytes(word)) {
             out.extend_from_slice(text);
         } else if let Ok(text) = simdutf8::basic::from_utf8(text) {
             self.put_str(out, text);
@@ -91,9 +91,9 @@ impl Escapes {
     }
 
     pub fn put_str(&self, out: &mut Vec<u8>, text: &str) {
-        let needs_escape = |byte| byte < 0x20 || is_special(byte);
+        let needs_escape = |byte| matches!(byte, ..0x20 | b'"' | b'\\' | 0x7f);
         for piece in text.as_bytes().chunks(64) {
-            if !any_byte(piece, needs_escape) {
+            if !any_word(piece, escaped_bytes) {
                 out.extend_from_slice(piece);
                 continue;
             }
@@ -133,30 +133,32 @@ impl Escapes {
     }
 }
 
+const ONES: u64 = u64::from_le_bytes([1; 8]);
+const HIGH_BITS: u64 = ONES * 0x80;
+
+/// Has a high bit set if any byte of `word` is one that some table escapes.
 #[inline(always)]
-fn is_special(byte: u8) -> bool {
-    (byte == b'"') | (byte == b'\\') | (byte == 0x7f)
+fn escaped_bytes(word: u64) -> u64 {
+    let equal = |byte: u8| (word ^ (ONES * u64::from(byte))).wrapping_sub(ONES);
+    (word.wrapping_sub(ONES * 0x20) | equal(b'"') | equal(b'\\') | equal(0x7f)) & !word
 }
 
-/// Tests 16 bytes at a time without branches, a form that the compiler turns into vector code.
+/// Whether `flag` sets a high bit for any eight of the bytes. The last word overlaps the others.
 #[inline(always)]
-fn any_byte(bytes: &[u8], test: impl Fn(u8) -> bool) -> bool {
-    let any = |chunk: &[u8; 16]| {
-        chunk
-            .iter()
-            .fold(0, |any, &byte| any | u8::from(test(byte)))
-            != 0
+fn any_word(bytes: &[u8], flag: impl Fn(u64) -> u64) -> bool {
+    let of = |word: &[u8; 8]| flag(u64::from_le_bytes(*word));
+    let flags = match *bytes {
+        [.., a, b, c, d, e, f, g, h] => {
+            let last = of(&[a, b, c, d, e, f, g, h]);
+            (bytes.as_chunks().0.iter()).fold(last, |flags, word| flags | of(word))
+        }
+        [a, b, c, d, ref rest @ ..] => {
+            let [e, f, g, h] = bytes[rest.len()..].try_into().unwrap_or([a; 4]);
+            of(&[a, b, c, d, e, f, g, h])
+        }
+        [first, .., last] => of(&[first, bytes[1], last, b' ', b' ', b' ', b' ', b' ']),
+        [only] => of(&[only; 8]),
+        [] => 0,
     };
-    if let Some(last) = bytes.last_chunk() {
-        return bytes.as_chunks().0.iter().any(any) || any(last);
-    }
-    let both_ends =
-        |first: u64, last: u64| (u128::from(first) << 64 | u128::from(last)).to_le_bytes();
-    if let (Some(first), Some(last)) = (bytes.first_chunk(), bytes.last_chunk()) {
-        return any(&both_ends(
-            u64::from_le_bytes(*first),
-            u64::from_le_bytes(*last),
-        ));
-    }
-    bytes.iter().any(|&byte| test(byte))
+    flags & HIGH_BITS != 0
 }
