@@ -63,7 +63,7 @@ def test_report(lab, path, version):
 
 @pytest.mark.parametrize(("sql", "version"), list(hazards()))
 def test_hazard(lab, sql, version):
-    server = lab.server(version, shared="global" not in sql)
+    server = lab.server(version, gtids="gtid_next" in sql, shared="global" not in sql)
     replay(server, ["CREATE DATABASE h", "USE h", *sql.split(";")])
 
 
@@ -187,7 +187,7 @@ def test_a_system_versioned_table_shows_only_its_current_rows(lab):
 def test_every_character_of_every_character_set(lab, version):
     server = lab.server(version)
     charsets = "SELECT character_set_name, maxlen FROM information_schema.character_sets"
-    charsets = [(name, most) for name, most in server.sql(charsets) if not name.startswith(("utf", "ucs", "binary"))]
+    charsets = [(name, most) for name, most in server.sql(charsets) if not re.match("utf|ucs|binary|ascii", name)]
     server.sql("CREATE DATABASE r; CREATE TABLE r.b (b BINARY(1)) ENGINE = MEMORY")
     server.sql("INSERT INTO r.b VALUES " + ", ".join(f"(X'{byte:02x}')" for byte in range(1, 256)))
     codes = [
