@@ -145,6 +145,24 @@ def test_missing_topics_and_partitions_are_named_and_waited_for(lab, kafka, sink
     assert [json.loads(record.value)["table"] for record in kafka.read(topic)] == ["", "订单"]
 
 
+def test_nothing_is_lost_in_partitions_that_are_just_being_made(lab, kafka, sink, topic):
+    source = lab.server()
+    rows = ",".join(f"({number})" for number in range(300))
+    tables = [f"t{number}" for number in range(12)]
+    source.sql(f"CREATE DATABASE d; USE d;{';'.join(f'CREATE TABLE {it} (id INT PRIMARY KEY)' for it in tables)}")
+    source.sql(";".join(f"INSERT INTO d.{table} VALUES {rows}" for table in tables))
+    # Many small batches are in flight while the broker becomes each partition's leader.
+    eager = {"format": "debezium-json", "properties": {"batch.num.messages": 2, "linger.ms": 0}}
+    lab.relay(source, {it: subscription(sink | eager, tables=[f"d.{it}"], skip=["ddl"]) for it in tables})
+    for table in tables:
+        name = f"{topic}.d.{table}"
+        until(lambda name=name: kafka.count(name) >= 300, f"every row in {name}")
+        found = queues.changes_in("debezium-json", kafka.read(name))
+        found.sort(key=lambda change: change.partition)
+        assert found == sorted(found, key=lambda change: (change.partition, int(change.row["id"])))
+        assert sorted(map(int, ids(found))) == list(range(300))
+
+
 def test_logins(lab, kafka, sink, topic):
     def login(user, password):
         sasl = {"mechanism": "PLAIN", "username": user, "password": password}

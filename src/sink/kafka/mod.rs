@@ -1,5 +1,6 @@
 //! Kafka, through librdkafka. It retries on its own, in order, for as long as a broker is away.
 
+mod acquaintances;
 mod properties;
 mod receipts;
 
@@ -9,10 +10,11 @@ use std::time::{Duration, Instant};
 use rdkafka::error::RDKafkaErrorCode as Code;
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 
+use self::acquaintances::Acquaintances;
 pub use self::properties::check_property;
 use self::receipts::Receipts;
 use super::Fault;
-use super::queue::broker::{Broker, KAFKA_TOPICS, Outbox, Refusal, TopicNames};
+use super::queue::broker::{Broker, KAFKA_TOPICS, Message, Outbox, Refusal, TopicNames};
 use super::report::Report;
 use super::settings::KafkaSettings;
 use crate::runtime;
@@ -29,6 +31,7 @@ pub(super) struct Kafka {
     settings: KafkaSettings,
     report: Rc<Report>,
     producer: Option<BaseProducer<Receipts>>,
+    acquaintances: Acquaintances,
     /// When a shipment was last confirmed, or sent with none before it.
     moved: Instant,
 }
@@ -39,6 +42,7 @@ impl Kafka {
             settings,
             report,
             producer: None,
+            acquaintances: Acquaintances::default(),
             moved: Instant::now(),
         }
     }
@@ -57,6 +61,34 @@ impl Kafka {
                 return;
             }
         }
+    }
+
+    async fn ship(
+        &mut self,
+        count: usize,
+        messages: impl Iterator<Item = Message<'_>>,
+    ) -> Result<(), Refusal> {
+        if self.producer().context().tally().waiting.is_empty() {
+            self.moved = Instant::now();
+        }
+        let number = (self.producer().context().tally()).expect(count);
+        for message in messages {
+            let topic = &message.topic.name;
+            let mut record = BaseRecord::with_opaque_to(topic, number);
+            (record.key, record.payload) = (message.key, message.value);
+            record.partition = Some(message.partition as i32);
+            while let Err((error, returned)) = self.producer().send(record) {
+                self.unconfirmed()?;
+                if error.rdkafka_error_code() != Some(Code::QueueFull) {
+                    let own = receipts::refusal(&error, topic, message.len());
+                    let cause = self.refusal().or(own);
+                    return Err(cause.unwrap_or_else(|| Refusal::Other(error.to_string())));
+                }
+                runtime::sleep(PAUSE).await;
+                record = returned;
+            }
+        }
+        Ok(())
     }
 
     fn trouble(&self) -> String {
@@ -137,28 +169,24 @@ impl Broker for Kafka {
         }))
     }
 
+    /// A broker takes any sequence number from a producer that is new to a partition. If it turned
+    /// the first batch away, as a new leader may, and took the second, librdkafka would count both
+    /// as stored. So a partition's first message is confirmed before another follows.
     async fn send(&mut self, outbox: &Outbox) -> Result<(), Refusal> {
-        if self.producer().context().tally().waiting.is_empty() {
-            self.moved = Instant::now();
-        }
-        let number = (self.producer().context().tally()).expect(outbox.messages().len());
-        for message in outbox.messages() {
-            let topic = &message.topic.name;
-            let mut record = BaseRecord::with_opaque_to(topic, number);
-            (record.key, record.payload) = (message.key, message.value);
-            record.partition = Some(message.partition as i32);
-            while let Err((error, returned)) = self.producer().send(record) {
-                self.unconfirmed()?;
-                if error.rdkafka_error_code() != Some(Code::QueueFull) {
-                    let own = receipts::refusal(&error, topic, message.len());
-                    let cause = self.refusal().or(own);
-                    return Err(cause.unwrap_or_else(|| Refusal::Other(error.to_string())));
-                }
+        let firsts = self.acquaintances.introduce(outbox);
+        let pick = |is_first: bool| {
+            let (firsts, all) = (&firsts, outbox.messages().enumerate());
+            all.filter(move |(index, _)| firsts.binary_search(index).is_ok() == is_first)
+                .map(|(_, message)| message)
+        };
+        if !firsts.is_empty() {
+            self.ship(firsts.len(), pick(true)).await?;
+            while self.unconfirmed()? > 0 {
                 runtime::sleep(PAUSE).await;
-                record = returned;
             }
         }
-        Ok(())
+        self.ship(outbox.messages().len() - firsts.len(), pick(false))
+            .await
     }
 
     fn unconfirmed(&mut self) -> Result<usize, Refusal> {
@@ -191,5 +219,6 @@ impl Broker for Kafka {
 
     fn close(&mut self) {
         self.producer = None;
+        self.acquaintances = Acquaintances::default();
     }
 }
