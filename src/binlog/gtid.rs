@@ -162,6 +162,25 @@ impl GtidSet {
                 .all(|gtid| self.contains(&Gtid::Maria(gtid)))
     }
 
+    /// MySQL's GTID_SUBTRACT. MariaDB's positions stay.
+    pub fn without(mut self, other: &Self) -> Self {
+        for (origin, ranges) in std::mem::take(&mut self.ranges) {
+            let holes = other.ranges.get(&origin).map_or(&[][..], Vec::as_slice);
+            for mut range in ranges {
+                let first = holes.partition_point(|hole| hole.end <= range.start);
+                for hole in holes[first..]
+                    .iter()
+                    .take_while(|hole| hole.start < range.end)
+                {
+                    self.add_range(origin, range.start..hole.start);
+                    range.start = hole.end;
+                }
+                self.add_range(origin, range);
+            }
+        }
+        self
+    }
+
     /// The latest GTID of each MariaDB domain.
     pub fn domains(&self) -> impl Iterator<Item = MariaGtid> + '_ {
         self.domains.values().copied()

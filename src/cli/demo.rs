@@ -14,8 +14,8 @@ use std::time::{Duration, Instant};
 use super::Outcome;
 use crate::binlog::format::Format;
 use crate::binlog::scan::Scanner;
-use crate::client::Connection;
 use crate::client::url::ServerUrl;
+use crate::client::{Connection, ServerEnd};
 use crate::filter::TableRules;
 use crate::protocol::mysql::dump::DumpItem;
 use crate::relay::settings::{Listen, Settings, SourceSettings, SubscriptionSettings};
@@ -58,13 +58,23 @@ pub fn run(args: Args) -> Outcome {
         .prefix("binrelay-demo-")
         .tempdir()?;
     let mut settings = settings(data_dir.path(), args.listen)?;
-    let relay = match Relay::start_with(&settings, false, play) {
-        Err(StartError::Listen(..)) if args.listen.is_none() => {
-            settings.listen.mysql.set_port(0);
-            Relay::start_with(&settings, false, play)
+    let relay = loop {
+        match Relay::start_with(&settings, false, play) {
+            Err(StartError::Listen(taken, _))
+                if taken.port() != 0 && args.listen != Some(taken) =>
+            {
+                let listen = &mut settings.listen;
+                let is_canal = taken == listen.canal;
+                if is_canal {
+                    &mut listen.canal
+                } else {
+                    &mut listen.mysql
+                }
+                .set_port(0);
+            }
+            outcome => break outcome?,
         }
-        outcome => outcome,
-    }?;
+    };
     let address = relay.mysql_address();
     let outcome = runtime::block_on(async {
         while relay.catalog().sources[0].log.end().is_none() {
@@ -126,11 +136,25 @@ fn settings(data_dir: &std::path::Path, listen: Option<SocketAddr>) -> Result<Se
 }
 
 /// Stands in for a source's connection.
-async fn play(Ingest { mut intake, .. }: Ingest) {
+async fn play(
+    Ingest {
+        mut intake,
+        subscriptions,
+        ..
+    }: Ingest,
+) {
     let now = || jiff::Timestamp::now().as_second() as u32;
     let playing = async {
         let mut sample = Sample::new(now())?;
         sample.begin_log(&mut intake)?;
+        if let Some(end) = intake.writer().log().end() {
+            let latest = ServerEnd {
+                file: end.file.name.clone(),
+                offset: end.offset,
+                gtids: end.progress.gtids,
+            };
+            (subscriptions.iter()).try_for_each(|it| it.set_latest(end.file.timeline, &latest))?;
+        }
         loop {
             intake.append(sample.take())?;
             runtime::sleep(TRANSACTION_INTERVAL).await;

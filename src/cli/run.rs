@@ -34,13 +34,17 @@ pub struct Args {
     /// With --source: the MySQL port [default: 127.0.0.1:3307]
     #[arg(long, value_name = "ADDRESS", conflicts_with = "config")]
     listen: Option<SocketAddr>,
+    /// With --source: the Canal port [default: 127.0.0.1:11111]
+    #[arg(long, value_name = "ADDRESS", conflicts_with = "config")]
+    listen_canal: Option<SocketAddr>,
 }
 
 pub fn run(args: Args) -> Outcome {
-    let settings = match &args.config {
+    let mut settings = match &args.config {
         Some(path) => config::load(path)?,
         None => config::for_url(&args.source.unwrap_or_default(), args.data_dir, args.listen)?,
     };
+    settings.listen.canal = args.listen_canal.unwrap_or(settings.listen.canal);
     let stop = stop_requests()?;
     // A limit on file size is then a failed write, like a full disk.
     signal_hook::flag::register(SIGXFSZ, Arc::default())?;

@@ -11,7 +11,7 @@ use crate::binlog::progress::LogOffset;
 use crate::binlog::table::TableName;
 use crate::config;
 use crate::schema::NOW;
-use crate::schema::table::{Column, DataType, Table, TypeKind};
+use crate::schema::table::Table;
 use crate::sql::definition::IndexKind;
 use crate::store::{self, ReloadRequest, SchemaJournal};
 
@@ -174,7 +174,7 @@ fn write_table(out: &mut impl Write, name: &TableName, table: &Table) -> io::Res
         let fields: [&str; 6] = [
             &format!("{}.{}", name.database, name.table),
             &column.name,
-            &server_type(column),
+            &column.data_type.server_type(),
             column
                 .data_type
                 .charset
@@ -190,23 +190,4 @@ fn write_table(out: &mut impl Write, name: &TableName, table: &Table) -> io::Res
         writeln!(out, "{}", escaped.join("\t"))?;
     }
     Ok(())
-}
-
-fn server_type(column: &Column) -> String {
-    let DataType {
-        kind,
-        length,
-        scale,
-        ..
-    } = column.data_type;
-    // The length in TEXT(100) and FLOAT(30) only chooses the kind.
-    let is_spent = kind.length_bytes().is_some()
-        || (matches!(kind, TypeKind::Float | TypeKind::Double) && scale.is_none());
-    let (spelling, length) = (kind.name().to_owned(), length.filter(|_| !is_spent));
-    DataType {
-        spelling,
-        length,
-        ..column.data_type.clone()
-    }
-    .mysql_type()
 }

@@ -66,7 +66,10 @@ pub const SUBSCRIPTION: Keys = Keys {
     known: &[
         "source",
         "password",
+        "password_hash",
         "canal_user",
+        "canal_gtids",
+        "client_starts",
         "include",
         "exclude",
         "tables",

@@ -1,5 +1,6 @@
 //! Reads the configuration file into [`Settings`].
 
+mod access;
 mod changes;
 mod document;
 mod keys;

@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use super::document::{Document, Entry};
 use super::keys::{self, Section};
-use super::{ConfigError, changes, values};
+use super::{ConfigError, access, changes, values};
 use crate::change::rules::parse_time_zone;
-use crate::client::url::{Secret, ServerUrl};
+use crate::client::url::ServerUrl;
 use crate::filter::{RuleKind, TableRules};
 use crate::relay::settings::{Listen, Settings, SourceSettings, SubscriptionSettings, TlsFiles};
 
@@ -254,8 +254,8 @@ fn subscription(
     Ok(SubscriptionSettings {
         name: entry.key.to_owned(),
         source,
-        password: section.read("password", non_empty_text)?.map(Secret::new),
-        canal_user: section.read("canal_user", non_empty_text)?,
+        password: access::password(&section)?,
+        canal: access::destination(&section)?,
         rules: rules(&section)?,
         changes: changes::rules(&section)?.into(),
         time_zone: section.parse("time_zone", parse_time_zone)?,

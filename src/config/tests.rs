@@ -2,8 +2,8 @@ use std::env::VarError;
 use std::time::Duration;
 
 use super::*;
-use crate::client::url::Secret;
 use crate::feed::Start;
+use crate::serve::Password;
 
 const EXAMPLE: &str = include_str!("../../conf/binrelay.toml");
 const SOURCE: &str = "[source.main]\nurl = 'mysql://u:hunter2@db'\n";
@@ -37,7 +37,7 @@ fn the_example_loads_without_warnings() {
         panic!("{settings:?}")
     };
     assert!(everything.rules.is_unfiltered() && everything.password.is_none());
-    assert_eq!(orders.password, Some(Secret::new(AWKWARD_PASSWORD)));
+    assert_eq!(orders.password, Some(Password::from_text(AWKWARD_PASSWORD)));
     assert_eq!(orders.rules.include, [r"shop\..*"]);
     assert!(document.into_warnings().is_empty());
 }
@@ -76,7 +76,7 @@ fn sections_keep_their_order_and_values_take_their_natural_forms() {
         (subscription.source, &subscription.start),
         (1, &Start::Earliest)
     );
-    assert_eq!(subscription.password, Some(Secret::new("a${b}$")));
+    assert_eq!(subscription.password, Some(Password::from_text("a${b}$")));
     assert_eq!(subscription.rules.include, [r"a\.b, c\.d"]);
 }
 

@@ -1,6 +1,7 @@
 //! Finds where in a log a reader's `start` lies.
 
 use super::start::Start;
+use crate::binlog::event::Kind;
 use crate::binlog::progress::LogOffset;
 use crate::client::ServerEnd;
 use crate::store::{Log, Position, StoreError};
@@ -25,6 +26,7 @@ impl Start {
             }
             Self::Latest => find_offset(log, timeline, &latest.file, latest.offset)?,
             Self::Position { file, offset } => find_offset(log, timeline, file, *offset)?,
+            Self::AfterEvent { file, offset } => find_after_event(log, timeline, file, *offset)?,
             Self::After(held) => {
                 let missing = || StoreError::Removed("transactions after that GTID set".into());
                 Some(log.seek_gtids(held)?.ok_or_else(missing)?.log_offset())
@@ -61,6 +63,29 @@ fn find_offset(
         }
         _ => Ok(None),
     }
+}
+
+fn find_after_event(log: &Log, timeline: u32, name: &str, offset: u64) -> Result<Option<LogOffset>, StoreError> {
+    let Some(start) = find_offset(log, timeline, name, offset)? else {
+        return Ok(None);
+    };
+    let file = (log.file(start.file)).ok_or_else(|| StoreError::Removed(name.to_owned()))?;
+    let (mut scanner, limit) = (file.scanner(start.offset), log.readable_len(&file));
+    while scanner.offset() < limit {
+        let batch = file.read_batch(&mut scanner, limit)?;
+        if let Some(entry) = batch.entries().get(batch.index_from(offset)) {
+            // Every entry of a compressed transaction has the payload's position.
+            let is_last = batch.start_of(entry) == offset
+                && entry.marks.ends_transaction()
+                && entry.kind != Kind::TRANSACTION_PAYLOAD;
+            return Ok(Some(if is_last {
+                file.at(batch.end_of(entry))
+            } else {
+                start
+            }));
+        }
+    }
+    Ok(file.sealed_len().map(|_| start))
 }
 
 fn has_reached(log: &Log, end: &ServerEnd) -> bool {

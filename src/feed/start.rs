@@ -14,6 +14,12 @@ pub enum Start {
         file: String,
         offset: u64,
     },
+    /// After the transaction that the event at this position ends. For any other event, at the
+    /// start of its transaction.
+    AfterEvent {
+        file: String,
+        offset: u64,
+    },
     /// After these transactions.
     After(GtidSet),
     /// Seconds since 1970.
@@ -30,6 +36,11 @@ impl FromStr for Start {
         }
         if text.eq_ignore_ascii_case("earliest") {
             return Ok(Self::Earliest);
+        }
+        if let Some(Self::Position { file, offset }) =
+            (text.strip_prefix("after ")).and_then(|rest| position(rest.trim_start()))
+        {
+            return Ok(Self::AfterEvent { file, offset });
         }
         if let Ok(time) = text.parse::<jiff::Timestamp>() {
             return Ok(Self::Time(time.as_second()));

@@ -1,3 +1,4 @@
 //! Wire formats, as plain functions and state machines without I/O.
 
+pub mod canal;
 pub mod mysql;

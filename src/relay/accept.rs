@@ -9,6 +9,7 @@ use std::time::Duration;
 use socket2::{Domain, SockRef, Socket, Type};
 
 use crate::limits;
+use crate::protocol::canal::Refusal;
 use crate::protocol::mysql::packet;
 use crate::protocol::mysql::reply::ServerError;
 use crate::runtime::{self, Mailbox, Postbox};
@@ -22,11 +23,17 @@ pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     Ok(socket.into())
 }
 
+#[derive(Clone, Copy)]
+pub enum Port {
+    /// With the source whose version it greets with.
+    MySql(usize),
+    Canal,
+}
+
 pub struct Arrival {
     pub stream: TcpStream,
     pub peer: SocketAddr,
-    /// The source whose version the port greets with.
-    pub source: usize,
+    pub port: Port,
     /// Counts the connection for as long as it is kept.
     pub seat: Arc<()>,
 }
@@ -62,14 +69,17 @@ pub struct Acceptor {
 }
 
 impl Acceptor {
-    pub fn start(listener: TcpListener, source: usize, doors: Vec<Door>) -> io::Result<Self> {
-        tracing::info!("MySQL port: {}", listener.local_addr()?);
+    pub fn start(listener: TcpListener, port: Port, doors: Vec<Door>) -> io::Result<Self> {
+        match port {
+            Port::MySql(_) => tracing::info!("MySQL port: {}", listener.local_addr()?),
+            Port::Canal => tracing::info!("Canal port: {}", listener.local_addr()?),
+        }
         let listener = Arc::new(listener);
-        let port = Arc::clone(&listener);
+        let shared = Arc::clone(&listener);
         let thread = std::thread::Builder::new().name("accept".into());
         Ok(Self {
             listener,
-            thread: Some(thread.spawn(move || accept(&port, source, &doors))?),
+            thread: Some(thread.spawn(move || accept(&shared, port, &doors))?),
         })
     }
 }
@@ -85,7 +95,7 @@ impl Drop for Acceptor {
     }
 }
 
-fn accept(listener: &TcpListener, source: usize, doors: &[Door]) {
+fn accept(listener: &TcpListener, port: Port, doors: &[Door]) {
     loop {
         let (stream, peer) = match listener.accept() {
             Ok(accepted) => accepted,
@@ -109,26 +119,31 @@ fn accept(listener: &TcpListener, source: usize, doors: &[Door]) {
                 let arrival = Arrival {
                     stream,
                     peer,
-                    source,
+                    port,
                     seat: Arc::clone(&*door.seats),
                 };
                 door.arrivals
                     .post(arrival)
-                    .unwrap_or_else(|arrival| refuse(arrival.stream));
+                    .unwrap_or_else(|arrival| refuse(arrival.stream, port));
             }
-            None => refuse(stream),
+            None => refuse(stream, port),
         }
     }
 }
 
-fn refuse(mut stream: TcpStream) {
+fn refuse(mut stream: TcpStream, port: Port) {
     let message = format!(
         "Too many connections: `connections` in [limits] is {}",
         limits::get().connections
     );
     let mut bytes = Vec::new();
-    let error = ServerError::new(ServerError::TOO_MANY_CONNECTIONS, message);
-    packet::put(&mut bytes, &mut 0, &error.encode());
+    match port {
+        Port::MySql(_) => {
+            let error = ServerError::new(ServerError::TOO_MANY_CONNECTIONS, message);
+            packet::put(&mut bytes, &mut 0, &error.encode());
+        }
+        Port::Canal => bytes.extend(Refusal::new(message).frame()),
+    }
     // A new socket's buffer takes this without blocking.
     _ = stream.write_all(&bytes);
 }

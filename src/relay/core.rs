@@ -6,11 +6,11 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use super::Worker;
-use super::accept::{Arrival, Door};
+use super::accept::{Arrival, Door, Port};
 use crate::feed::{Publisher, Update, Window};
 use crate::filter::{Matcher, TableFilter};
 use crate::runtime::{self, Mailbox, Socket};
-use crate::serve::{Catalog, Core, mysql};
+use crate::serve::{Catalog, Core, canal, mysql};
 
 pub fn start(
     number: usize,
@@ -50,20 +50,22 @@ async fn run(
         windows,
         matcher,
         send_buffers,
+        batch_budget: canal::BatchBudget::new(core_count),
     });
     let mut arrivals = arrivals.open()?;
     while let Some(Arrival {
         stream,
         peer,
-        source,
+        port,
         seat,
     }) = arrivals.receive().await
     {
         let core = Rc::clone(&core);
         runtime::spawn(async move {
-            match Socket::adopt(stream) {
-                Ok(socket) => mysql::serve(core, socket, peer, source).await,
-                Err(error) => tracing::debug!("{peer}: {error}"),
+            match (Socket::adopt(stream), port) {
+                (Ok(socket), Port::MySql(source)) => mysql::serve(core, socket, peer, source).await,
+                (Ok(socket), Port::Canal) => canal::serve(core, socket, peer).await,
+                (Err(error), _) => tracing::debug!("{peer}: {error}"),
             }
             drop(seat);
         });

@@ -19,9 +19,11 @@ use jiff::tz::TimeZone;
 use crate::feed::{Cursors, Publisher, Subscription};
 use crate::filter::{PatternError, TableFilter};
 use crate::runtime::{self, Postbox, tls};
+use crate::serve::canal::Destination;
 use crate::serve::{Catalog, ServedSource, ServedSubscription};
 use crate::source::{Ingest, Intake, SchemaFollower};
 use crate::store::{DataDir, LogWriter, StoreError};
+use accept::Port;
 use keeper::Keeper;
 use settings::Settings;
 pub use solo::Solo;
@@ -134,7 +136,7 @@ impl Relay {
             keepers.push(keeper);
         }
         let acceptors = (listeners.into_iter())
-            .map(|(listener, source)| accept::Acceptor::start(listener, source, doors.clone()))
+            .map(|(listener, port)| accept::Acceptor::start(listener, port, doors.clone()))
             .collect::<io::Result<_>>()?;
         Ok(Self {
             catalog,
@@ -176,25 +178,23 @@ fn raise_descriptor_limit() {
     }
 }
 
-/// The MySQL ports, the shared one first, each with the source whose version it greets with.
-fn listen(settings: &Settings) -> Result<Vec<(TcpListener, usize)>, StartError> {
+/// The shared MySQL port comes first.
+fn listen(settings: &Settings) -> Result<Vec<(TcpListener, Port)>, StartError> {
     let sources = &settings.sources;
-    let shared = (
-        settings.listen.mysql,
-        sources
-            .iter()
-            .position(|it| it.listen.is_none())
-            .unwrap_or(0),
-    );
+    let greets_as = sources.iter().position(|it| it.listen.is_none());
+    let shared = [
+        (settings.listen.mysql, Port::MySql(greets_as.unwrap_or(0))),
+        (settings.listen.canal, Port::Canal),
+    ];
     let own = sources
         .iter()
         .enumerate()
-        .filter_map(|(index, it)| Some((it.listen?, index)));
-    let bind = |(address, source)| match accept::bind(address) {
-        Ok(listener) => Ok((listener, source)),
+        .filter_map(|(index, it)| Some((it.listen?, Port::MySql(index))));
+    let bind = |(address, port)| match accept::bind(address) {
+        Ok(listener) => Ok((listener, port)),
         Err(error) => Err(StartError::Listen(address, error)),
     };
-    std::iter::once(shared).chain(own).map(bind).collect()
+    shared.into_iter().chain(own).map(bind).collect()
 }
 
 fn served(
@@ -233,6 +233,8 @@ fn catalog(
             index,
             source: subscription.source,
             password: subscription.password.clone(),
+            canal: Destination::new(subscription.canal.clone()),
+            rules: subscription.rules.clone(),
             changes: Arc::clone(&subscription.changes),
             time_zone: subscription.time_zone.clone().unwrap_or(TimeZone::UTC),
             start: subscription.start.clone(),

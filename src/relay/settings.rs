@@ -7,11 +7,12 @@ use std::sync::Arc;
 use jiff::tz::TimeZone;
 
 use crate::change::rules::ChangeRules;
-use crate::client::url::Secret;
 use crate::feed::Start;
 use crate::filter::TableRules;
 use crate::limits::Limits;
 use crate::sink::settings::SinkSettings;
+use crate::serve::Password;
+use crate::serve::canal::DestinationSettings;
 pub use crate::source::SourceSettings;
 
 #[derive(Debug, Clone)]
@@ -62,8 +63,8 @@ pub struct SubscriptionSettings {
     /// An index into [`Settings::sources`].
     pub source: usize,
     /// `None`: any password is accepted, from loopback only.
-    pub password: Option<Secret>,
-    pub canal_user: Option<String>,
+    pub password: Option<Password>,
+    pub canal: DestinationSettings,
     pub rules: TableRules,
     pub changes: Arc<ChangeRules>,
     /// For TIMESTAMP values in changes. `None`: UTC.

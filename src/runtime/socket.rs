@@ -128,14 +128,28 @@ impl Socket {
 
     /// Gives up reading. The future discards what the peer sends and ends when it closes.
     pub fn closed(&mut self) -> impl Future<Output = ()> + use<> {
-        let mut reader = self.reader.take();
+        let mut receiver = self.receiver();
         async move {
             let mut discarded = BytesMut::new();
-            while matches!(read_plain(&mut reader, &mut discarded).await, Ok(1..)) {
+            while matches!(receiver.read(&mut discarded).await, Ok(1..)) {
                 discarded.clear();
                 super::yield_now().await;
             }
         }
+    }
+
+    /// Hands reading over, so that it can go on during writes. It does not decrypt.
+    pub fn receiver(&mut self) -> Receiver {
+        Receiver(self.reader.take())
+    }
+}
+
+pub struct Receiver(Option<TcpOwnedReadHalf>);
+
+impl Receiver {
+    /// As [`Socket::read`].
+    pub async fn read(&mut self, buffer: &mut BytesMut) -> io::Result<usize> {
+        read_plain(&mut self.0, buffer).await
     }
 }
 

@@ -119,6 +119,11 @@ impl Line {
         )
     }
 
+    /// As far as is known.
+    pub fn exists_at(&self, at: LogOffset) -> bool {
+        (self.candidates(at).0.iter()).any(|it| !matches!(it.state, State::Absent))
+    }
+
     pub fn version_at(&self, at: LogOffset) -> Option<&Version> {
         self.versions[..self.begun_by(at)].last()
     }

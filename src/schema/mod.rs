@@ -15,6 +15,7 @@ mod label;
 mod lineage;
 mod mapped;
 pub mod record;
+mod shown;
 pub mod table;
 #[cfg(test)]
 mod tests;
@@ -34,6 +35,7 @@ use crate::binlog::progress::LogOffset;
 use crate::binlog::query::Query;
 use crate::binlog::session::Session;
 use crate::binlog::table::TableName;
+use crate::sql::charset::Charset;
 use crate::sql::definition;
 
 /// A shared handle on a source's schema history. `at` is always where an event starts in its file;
@@ -197,13 +199,26 @@ impl Schemas {
     pub fn names_at(&self, at: LogOffset) -> Vec<TableName> {
         let inner = self.read();
         let lines = inner.history.tables.values().flatten();
-        let present = lines.filter(|line| {
-            line.candidates(at)
-                .0
-                .iter()
-                .any(|it| !matches!(it.state, history::State::Absent))
-        });
+        let present = lines.filter(|line| line.exists_at(at));
         present.map(|line| line.name.clone()).collect()
+    }
+
+    pub fn exists_at(&self, at: LogOffset, name: &TableName) -> bool {
+        let inner = self.read();
+        (inner.history.line(name, at, history::Lookup::Existing)).is_some_and(|it| it.exists_at(at))
+    }
+
+    /// Whether the source has yet to say what the table's definition is.
+    pub fn is_wanted(&self, name: &TableName) -> bool {
+        self.read().history.wanted.contains(name)
+    }
+
+    /// The databases that exist at the log's end, each with its character set if that is known.
+    pub fn databases(&self) -> Vec<(String, Option<Charset>)> {
+        let inner = self.read();
+        let all = inner.history.databases.values().flatten();
+        let present = all.filter(|database| !database.is_dropped);
+        present.map(|it| (it.name.clone(), it.charset)).collect()
     }
 
     /// The definition that rows at `at` would be tried against first, or why there is none.

@@ -1,6 +1,8 @@
 //! The ports that subscribers connect to.
 
+pub mod canal;
 pub mod mysql;
+mod password;
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -9,10 +11,11 @@ use std::sync::Arc;
 
 use jiff::tz::TimeZone;
 
+pub use self::password::Password;
 use crate::change::rules::ChangeRules;
-use crate::client::url::{Secret, ServerUrl};
+use crate::client::url::ServerUrl;
 use crate::feed::{Cursors, Start, Subscription, Window};
-use crate::filter::Matcher;
+use crate::filter::{Matcher, TableRules};
 use crate::runtime::tls::Acceptor;
 use crate::schema::Schemas;
 use crate::source::SourceSettings;
@@ -52,7 +55,9 @@ pub struct ServedSubscription {
     pub index: usize,
     /// An index into [`Catalog::sources`].
     pub source: usize,
-    pub password: Option<Secret>,
+    pub password: Option<Password>,
+    pub canal: canal::Destination,
+    pub rules: TableRules,
     pub changes: Arc<ChangeRules>,
     pub time_zone: TimeZone,
     /// Where a new cursor begins.
@@ -69,4 +74,5 @@ pub struct Core {
     pub windows: Vec<Rc<Window>>,
     pub matcher: RefCell<Matcher>,
     pub send_buffers: mysql::SendBuffers,
+    pub batch_budget: canal::BatchBudget,
 }

@@ -24,7 +24,7 @@ pub async fn first_file(
     };
     match &settings.start {
         Start::Latest | Start::Earliest => Ok(oldest.clone()),
-        Start::Position { file, offset } => {
+        Start::Position { file, offset } | Start::AfterEvent { file, offset } => {
             if files
                 .iter()
                 .any(|(name, len)| name == file && offset <= len)

@@ -31,13 +31,18 @@ const RETRY_DELAY_MAX: Duration = Duration::from_secs(5);
 const RETRY_DELAY_MAX_WITH_STANDBY: Duration = Duration::from_secs(1);
 
 /// What clients of the MySQL port ask about their source. Not every version has each.
-const SERVED_VARIABLES: [&str; 7] = [
+const SERVED_VARIABLES: [&str; 12] = [
     "binlog_format",
     "binlog_row_image",
     "binlog_row_metadata",
+    "binlog_row_value_options",
+    "character_set_server",
+    "collation_server",
     "gtid_domain_id",
     "gtid_mode",
     "lower_case_table_names",
+    "system_time_zone",
+    "time_zone",
     "version_comment",
 ];
 

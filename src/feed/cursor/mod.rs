@@ -64,6 +64,11 @@ impl Cursor {
         state.token = state.token.max(Some(token));
     }
 
+    /// Moves it either way.
+    pub fn move_to(&self, token: Token) {
+        lock(&self.state).token = Some(token);
+    }
+
     /// The patterns by which the reader narrows its subscription, if it has said so.
     pub fn filter(&self) -> Option<String> {
         lock(&self.state).filter.clone()

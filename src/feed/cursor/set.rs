@@ -81,11 +81,16 @@ impl Cursors {
         }))
     }
 
-    /// The names of a subscription's cursors.
-    pub fn names(&self, subscription: &str) -> Vec<String> {
+    pub fn existing(&self, subscription: &str, name: &str) -> Option<Arc<Cursor>> {
+        let key = (subscription.to_owned(), name.to_owned());
+        lock(&self.open).get(&key).cloned()
+    }
+
+    /// How many cursors a subscription has.
+    pub fn count(&self, subscription: &str) -> usize {
         let open = lock(&self.open);
-        let keys = open.keys().filter(|(owner, _)| owner == subscription);
-        keys.map(|(_, name)| name.clone()).collect()
+        let owners = open.keys().map(|(owner, _)| owner);
+        owners.filter(|owner| *owner == subscription).count()
     }
 
     fn all(&self) -> Vec<(Key, Arc<Cursor>)> {
@@ -103,26 +108,31 @@ impl Cursors {
                 position: self.position_of(&state, &mut positions),
                 filter: state.filter,
             };
-            if record != state.saved {
-                changed.push((key, cursor, record));
+            let token = record.position.as_ref().map(|position| position.token);
+            if record != state.saved || token > state.token {
+                changed.push((key, cursor, state.token, record));
             }
         }
         if changed.is_empty() {
             return Ok(());
         }
         let mut stored = saved.clone();
-        for ((subscription, name), _, record) in &changed {
+        for ((subscription, name), _, _, record) in &changed {
             let records = stored.subscriptions.entry(subscription.clone());
             records.or_default().insert(name.clone(), record.clone());
         }
-        self.log.sync()?;
-        control::save(&self.path, &stored)?;
-        *saved = stored;
-        for (_, cursor, record) in changed {
-            if let Some(position) = &record.position {
-                cursor.confirm(position.token);
+        if stored != *saved {
+            self.log.sync()?;
+            control::save(&self.path, &stored)?;
+            *saved = stored;
+        }
+        for (_, cursor, token, record) in changed {
+            let mut state = lock(&cursor.state);
+            // What was saved may lie in a later file, with no transaction between.
+            if state.token == token {
+                state.token = token.max(record.position.as_ref().map(|it| it.token));
             }
-            lock(&cursor.state).saved = record;
+            state.saved = record;
         }
         Ok(())
     }

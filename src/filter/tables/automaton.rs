@@ -10,7 +10,6 @@ use regex_syntax::hir::Hir;
 use super::MatchError;
 use super::alphabet::Alphabet;
 
-const MAX_NFA_BYTES: usize = 256 << 20;
 /// Per thread. The library's 2 MiB thrashes at 1,000 patterns.
 const LAZY_CACHE_BYTES: usize = 16 << 20;
 
@@ -29,11 +28,11 @@ pub struct Automaton {
 
 impl Automaton {
     /// Each tree's index becomes its pattern id.
-    pub fn build(trees: &[Hir]) -> Result<Self, String> {
+    pub fn build(trees: &[Hir], max_nfa_bytes: usize) -> Result<Self, String> {
         let (alphabet, trees) = Alphabet::shrink(trees);
         let config = thompson::Config::new()
             .which_captures(WhichCaptures::None)
-            .nfa_size_limit(Some(MAX_NFA_BYTES));
+            .nfa_size_limit(Some(max_nfa_bytes));
         let nfa = thompson::Compiler::new()
             .configure(config)
             .build_many_from_hir(&trees)

@@ -8,7 +8,9 @@ use regex_syntax::hir::Hir;
 
 use super::automaton::Automaton;
 use super::pattern::Pattern;
-use super::{MatchError, RuleKind, TableRules, hints, tree};
+use super::{MatchError, RuleKind, TableRules, database, hints, tree};
+
+const MAX_NFA_BYTES: usize = 256 << 20;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum PatternError {
@@ -87,13 +89,19 @@ pub struct TableFilter {
 impl TableFilter {
     /// May take a second for thousands of patterns, so keep it off the I/O threads.
     pub fn compile(rules: &[TableRules]) -> Result<Self, PatternError> {
+        Self::compile_within(rules, MAX_NFA_BYTES)
+    }
+
+    /// Fails if the automaton would take more than `max_bytes`, which also bounds the time.
+    pub fn compile_within(rules: &[TableRules], max_bytes: usize) -> Result<Self, PatternError> {
         let mut builder = Builder::default();
         let subscriptions = rules
             .iter()
             .enumerate()
             .map(|(index, rules)| builder.add(index, rules))
             .collect::<Result<_, _>>()?;
-        let automaton = Automaton::build(&builder.trees).map_err(PatternError::TooLarge)?;
+        let automaton =
+            Automaton::build(&builder.trees, max_bytes).map_err(PatternError::TooLarge)?;
         Ok(Self {
             automaton,
             terms: builder.terms,
@@ -106,6 +114,11 @@ impl TableFilter {
         self.subscriptions
             .get(subscription)
             .is_some_and(|subscription| subscription.is_unfiltered)
+    }
+
+    /// False only if the subscription is sure to pass no name at all.
+    pub fn may_pass_anything(&self, subscription: usize) -> bool {
+        database::may_pass(self, subscription, None).unwrap_or(true)
     }
 
     /// Walks `name` once, and gives every subscription's marks.

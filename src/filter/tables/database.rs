@@ -41,10 +41,11 @@ enum Interruption {
     Error(MatchError),
 }
 
+/// Without a `database`, the search is for any name.
 pub fn may_pass(
     filter: &TableFilter,
     subscription: usize,
-    database: &str,
+    database: Option<&str>,
 ) -> Result<bool, MatchError> {
     let rules = filter
         .subscriptions
@@ -76,15 +77,15 @@ struct Search<'a> {
 }
 
 impl Search<'_> {
-    fn run(&mut self, filter: &TableFilter, database: &str) -> Result<bool, Interruption> {
+    fn run(&mut self, filter: &TableFilter, database: Option<&str>) -> Result<bool, Interruption> {
         let start = self.start()?;
-        let prefix = filter.automaton.encode(database).chain(*b".");
+        let prefix = (database.into_iter()).flat_map(|it| filter.automaton.encode(it).chain(*b"."));
         let mut pending = vec![self.advance(start, prefix)?];
         let mut seen = HashSet::default();
         while let Some(position) = pending.pop() {
             for symbol in filter.automaton.alphabet.symbols() {
                 // Otherwise `.*_prod\..*` would admit `hr`, for a table called `x_prod.y`.
-                let spelled_out_only = symbol == '.';
+                let spelled_out_only = symbol == '.' && database.is_some();
                 if spelled_out_only && self.includes_everything {
                     continue;
                 }

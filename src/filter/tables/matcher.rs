@@ -144,7 +144,7 @@ impl Matcher {
         if let Some(&answer) = self.databases.get(&key) {
             return Ok(answer);
         }
-        let answer = database::may_pass(&self.filter, subscription, database)?;
+        let answer = database::may_pass(&self.filter, subscription, Some(database))?;
         if self.databases.len() >= MAX_CACHED_DATABASES {
             self.databases.clear();
         }

@@ -7,6 +7,18 @@ use crate::binlog::reader::{Reader, put_packed};
 pub const OK: [u8; 7] = [0, 0, 0, 2, 0, 0, 0];
 pub const EOF: [u8; 5] = [0xfe, 0, 0, 2, 0];
 const NULL: u8 = 0xfb;
+/// A flag in the fourth byte of OK and EOF.
+const MORE_RESULTS: u8 = 8;
+
+/// For one statement of several.
+pub fn ok(more_follow: bool) -> [u8; 7] {
+    with_status(OK, more_follow)
+}
+
+fn with_status<const LEN: usize>(mut packet: [u8; LEN], more_follow: bool) -> [u8; LEN] {
+    packet[3] |= if more_follow { MORE_RESULTS } else { 0 };
+    packet
+}
 
 pub type Row = Vec<Option<String>>;
 
@@ -21,8 +33,10 @@ impl ServerError {
     pub const TOO_MANY_CONNECTIONS: u16 = 1040;
     pub const BAD_HANDSHAKE: u16 = 1043;
     pub const ACCESS_DENIED: u16 = 1045;
+    pub const NO_DATABASE: u16 = 1046;
     pub const UNKNOWN_COMMAND: u16 = 1047;
     pub const SYNTAX: u16 = 1064;
+    pub const NO_SUCH_TABLE: u16 = 1146;
     pub const UNKNOWN_VARIABLE: u16 = 1193;
     pub const MISSING_PRIVILEGE: u16 = 1227;
     pub const NOT_SUPPORTED: u16 = 1235;
@@ -102,7 +116,7 @@ pub struct ResultSet {
 
 impl ResultSet {
     /// Hands each packet's payload to `send`.
-    pub fn encode(&self, mut send: impl FnMut(&[u8])) {
+    pub fn encode(&self, more_follow: bool, mut send: impl FnMut(&[u8])) {
         let mut payload = Vec::new();
         put_packed(&mut payload, self.columns.len() as u64);
         send(&payload);
@@ -120,7 +134,7 @@ impl ResultSet {
             payload.extend([0x0c, charset, 0, 0, 4, 0, 0, kind, 0, 0, 0, 0, 0]);
             send(&payload);
         }
-        send(&EOF);
+        send(&with_status(EOF, more_follow));
         for row in &self.rows {
             payload.clear();
             for value in row {
@@ -131,7 +145,7 @@ impl ResultSet {
             }
             send(&payload);
         }
-        send(&EOF);
+        send(&with_status(EOF, more_follow));
     }
 }
 

@@ -1,14 +1,17 @@
 //! Answers the statements that clients send before a dump. None reaches the source.
 
 use std::collections::BTreeMap;
+use std::io;
 
 use super::Session;
-use super::login::served_version;
-use super::select::{string_value, variable_name};
-use crate::binlog::format::ServerVersion;
-use crate::protocol::mysql::reply::{Column, ResultSet, Row, ServerError};
+use super::metadata::identifier;
+use super::select::variable_name;
+use crate::binlog::FIRST_EVENT;
+use crate::client::wire::Wire;
+use crate::protocol::mysql::reply::{self, Column, ResultSet, Row, ServerError};
+use crate::runtime;
 use crate::sql::Dialect;
-use crate::sql::lexer::{Lexer, Token, TokenKind};
+use crate::sql::lexer::{Lexer, Token};
 
 const TOKENS_MAX: usize = 1024;
 const USER_VARIABLES_MAX: usize = 64;
@@ -31,27 +34,68 @@ impl Variables {
 }
 
 pub fn not_supported() -> ServerError {
-    let message = "binrelay answers only the statements that set up replication; send this one \
-                   to the source";
+    let message = "binrelay answers only the statements that set up replication and describe \
+                   tables. It passes none on to the source, so none can read rows, take locks or \
+                   KILL; send this one to the source";
     ServerError::new(ServerError::NOT_SUPPORTED, message)
 }
 
+/// What follows `words`, if `tokens` start with them.
+fn after<'t, 'a>(tokens: &'t [Token<'a>], words: &str) -> Option<&'t [Token<'a>]> {
+    let step = |rest: &'t [Token<'a>], word| rest.first()?.is(word).then(|| &rest[1..]);
+    words.split(' ').try_fold(tokens, step)
+}
+
 impl Session {
+    /// Answers each statement of `text`, up to the first that fails. The last answer is only queued.
+    pub(super) async fn answer_all(&mut self, text: &[u8], wire: &mut Wire) -> io::Result<()> {
+        let mut lexer = Lexer::new(text, Dialect::default()).peekable();
+        loop {
+            let statement = lexer.by_ref().take_while(|token| !token.is(";"));
+            let tokens: Vec<_> = statement.take(TOKENS_MAX).collect();
+            let more_follow = lexer.peek().is_some();
+            match self.answer(text, &tokens).await {
+                Ok(None) => wire.queue(&reply::ok(more_follow)),
+                Ok(Some(result)) => result.encode(more_follow, |payload| wire.queue(payload)),
+                Err(error) => {
+                    tracing::debug!("{self}: refused {:?}", String::from_utf8_lossy(text));
+                    wire.queue(&error.encode());
+                    return Ok(());
+                }
+            }
+            if !more_follow {
+                return Ok(());
+            }
+            wire.flush().await?;
+            runtime::yield_now().await;
+        }
+    }
+
     /// `None` stands for OK.
-    pub(super) fn answer(&mut self, text: &[u8]) -> Result<Option<ResultSet>, ServerError> {
-        let tokens: Vec<_> = Lexer::new(text, Dialect::default())
-            .take(TOKENS_MAX)
-            .collect();
-        let tokens = match &tokens[..] {
-            all if all.len() == TOKENS_MAX => return Err(not_supported()),
-            [statement @ .., last] if last.is(";") => statement,
-            all => all,
+    async fn answer(
+        &mut self,
+        text: &[u8],
+        tokens: &[Token<'_>],
+    ) -> Result<Option<ResultSet>, ServerError> {
+        let is_schemata = |database: &Token<'_>, table: &Token<'_>| {
+            database.text.eq_ignore_ascii_case(b"information_schema")
+                && table.text.eq_ignore_ascii_case(b"schemata")
         };
         match tokens {
+            all if all.len() == TOKENS_MAX => Err(not_supported()),
+            [verb, items @ .., from, database, _, table]
+                if verb.is("SELECT") && from.is("FROM") && is_schemata(database, table) =>
+            {
+                self.select_schemata(items).await.map(Some)
+            }
             [verb, rest @ ..] if verb.is("SELECT") => self.select(text, rest).map(Some),
-            [verb, rest @ ..] if verb.is("SHOW") => self.show(rest).map(Some),
+            [verb, rest @ ..] if verb.is("SHOW") => self.show(rest).await.map(Some),
             [verb, rest @ ..] if verb.is("SET") => self.set(rest).map(|()| None),
-            [verb, ..] if verb.is_any(&["BEGIN", "COMMIT", "ROLLBACK", "USE"]) => Ok(None),
+            [verb, name] if verb.is("USE") => {
+                self.database = Some(identifier(name)?);
+                Ok(None)
+            }
+            [verb, ..] if verb.is_any(&["BEGIN", "COMMIT", "ROLLBACK"]) => Ok(None),
             _ => Err(not_supported()),
         }
     }
@@ -89,18 +133,22 @@ impl Session {
         Ok(())
     }
 
-    fn show(&self, tokens: &[Token<'_>]) -> Result<ResultSet, ServerError> {
-        let is = |words: &str| {
-            tokens.len() == words.split(' ').count()
-                && tokens
-                    .iter()
-                    .zip(words.split(' '))
-                    .all(|(token, word)| token.is(word))
-        };
-        let log = &self.source().log;
+    async fn show(&mut self, tokens: &[Token<'_>]) -> Result<ResultSet, ServerError> {
+        let is = |words| after(tokens, words).is_some_and(<[_]>::is_empty);
+        if is("DATABASES") || is("SCHEMAS") {
+            return self.show_databases().await;
+        }
+        for (words, is_full) in [("TABLES", false), ("FULL TABLES", true)] {
+            if let Some(rest) = after(tokens, words) {
+                return self.show_tables(is_full, rest).await;
+            }
+        }
+        if let Some(name) = after(tokens, "CREATE TABLE") {
+            return self.show_create_table(name).await;
+        }
         if is("MASTER STATUS") || is("BINARY LOG STATUS") || is("BINLOG STATUS") {
             let mut columns = vec!["File", "#Position", "Binlog_Do_DB", "Binlog_Ignore_DB"];
-            let end = log.end().ok_or_else(not_supported)?;
+            let end = self.reported_position()?;
             let mut row = vec![
                 end.file.name.clone(),
                 end.offset.to_string(),
@@ -112,6 +160,31 @@ impl Session {
                 row.push(end.progress.gtids.to_string());
             }
             return Ok(table(&columns, [row]));
+        }
+        self.show_fact(tokens)
+    }
+
+    /// What needs no definitions.
+    fn show_fact(&self, tokens: &[Token<'_>]) -> Result<ResultSet, ServerError> {
+        let is = |words| after(tokens, words).is_some_and(<[_]>::is_empty);
+        let log = &self.source().log;
+        // Canal finds the oldest file by this.
+        if matches!(after(tokens, "BINLOG EVENTS LIMIT"), Some([count]) if count.text == b"1") {
+            let columns = ["Log_name", "#Pos", "Event_type", "#End_log_pos"];
+            let rows = log.files().into_iter().take(1).map(|file| {
+                let (start, end) = (FIRST_EVENT.to_string(), file.body_start().to_string());
+                vec![file.name.clone(), start, "Format_desc".into(), end]
+            });
+            return Ok(table(&columns, rows));
+        }
+        if is("GRANTS") || is("GRANTS FOR CURRENT_USER") || is("GRANTS FOR CURRENT_USER ( )") {
+            let user = &self.subscription.name;
+            let grant =
+                format!("GRANT REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO `{user}`@`%`");
+            return Ok(table(&[&format!("Grants for {user}@%")], [vec![grant]]));
+        }
+        if is("SLAVE STATUS") || is("REPLICA STATUS") {
+            return Ok(table(&["Slave_IO_State"], []));
         }
         if is("BINARY LOGS") || is("MASTER LOGS") {
             let rows = (log.files().into_iter())
@@ -130,77 +203,10 @@ impl Session {
             _ => Err(not_supported()),
         }
     }
-
-    /// Takes `LIKE 'x'`, and a WHERE that compares `Variable_name` with strings.
-    fn show_variables(&self, condition: &[Token<'_>]) -> Result<ResultSet, ServerError> {
-        let allowed = [
-            "LIKE",
-            "WHERE",
-            "Variable_name",
-            "IN",
-            "OR",
-            "=",
-            "(",
-            ",",
-            ")",
-        ];
-        if !condition
-            .iter()
-            .all(|it| it.kind == TokenKind::String || it.is_any(&allowed))
-        {
-            return Err(not_supported());
-        }
-        let patterns: Vec<_> = condition.iter().filter_map(string_value).collect();
-        let rows = (self.system_variables().into_iter())
-            .filter(|(name, _)| patterns.is_empty() || patterns.iter().any(|it| is_like(name, it)))
-            .map(|(name, value)| vec![name, value]);
-        Ok(table(&["Variable_name", "Value"], rows))
-    }
-
-    /// The source's settings, and the relay's own identity and log.
-    pub(super) fn system_variables(&self) -> BTreeMap<String, String> {
-        let (source, identity) = (self.source(), &self.core.catalog.identity);
-        let (Some((_, server)), Some(end)) = (source.log.server(), source.log.end()) else {
-            return BTreeMap::new();
-        };
-        let version = served_version(source).unwrap_or_default();
-        let executed = end.progress.gtids.to_string();
-        let mut all = server.variables;
-        let mut add = |name: &str, value: &str| all.insert(name.into(), value.into());
-        if ServerVersion::parse(&version).is_mariadb() {
-            add("gtid_binlog_pos", &executed);
-            add("gtid_current_pos", &executed);
-        } else {
-            let purged = source
-                .log
-                .files()
-                .first()
-                .map(|file| file.before.gtids.to_string());
-            add("gtid_executed", &executed);
-            add("gtid_purged", &purged.unwrap_or_default());
-            add("server_uuid", &identity.uuid);
-        }
-        add(
-            "binlog_checksum",
-            if end.file.format.has_checksums {
-                "CRC32"
-            } else {
-                "NONE"
-            },
-        );
-        add("log_bin", "ON");
-        add("max_allowed_packet", "1073741824");
-        add("server_id", &identity.server_id.to_string());
-        add(
-            "version",
-            version.strip_prefix("5.5.5-").unwrap_or(&version),
-        );
-        all
-    }
 }
 
 /// A name that starts with `#` is that of an integer column.
-fn table(columns: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> ResultSet {
+pub fn table(columns: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> ResultSet {
     let column = |name: &&str| Column {
         name: name.trim_start_matches('#').into(),
         is_integer: name.starts_with('#'),
@@ -211,35 +217,5 @@ fn table(columns: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> Resul
             .into_iter()
             .map(|row| row.into_iter().map(Some).collect::<Row>())
             .collect(),
-    }
-}
-
-/// SQL's LIKE for variable names, in which `_` is only ever meant as itself.
-fn is_like(name: &str, pattern: &str) -> bool {
-    let pattern = pattern.to_ascii_lowercase();
-    let Some((first, others)) = pattern.split_once('%') else {
-        return name == pattern;
-    };
-    let (middle, last) = others.rsplit_once('%').unwrap_or(("", others));
-    let inner = name
-        .strip_prefix(first)
-        .and_then(|rest| rest.strip_suffix(last));
-    let find_part = |rest: Option<_>, part| Some(str::split_once(rest?, part)?.1);
-    middle.split('%').fold(inner, find_part).is_some()
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn like_takes_percent_signs_anywhere() {
-        for (pattern, matches) in [
-            ("SERVER_ID", true),
-            ("%", true),
-            ("s%r%_id", true),
-            ("server", false),
-            ("%x%", false),
-        ] {
-            assert_eq!(super::is_like("server_id", pattern), matches, "{pattern}");
-        }
     }
 }

@@ -7,7 +7,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use ring::rand::{SystemRandom, generate};
-use subtle::ConstantTimeEq;
 
 use super::Session;
 use super::answer::Variables;
@@ -16,7 +15,7 @@ use crate::binlog::progress::LogOffset;
 use crate::client::wire::Wire;
 use crate::protocol::mysql::handshake::{self, AuthPlugin, Greeting, Login, Nonce, capability};
 use crate::protocol::mysql::reply::{self, ServerError};
-use crate::serve::{Core, ServedSource, ServedSubscription};
+use crate::serve::{Core, Password, ServedSource, ServedSubscription};
 use crate::{limits, runtime};
 
 const OFFERED: u32 =
@@ -46,6 +45,8 @@ pub async fn accept(
                 peer,
                 program,
                 variables: Variables::default(),
+                database: None,
+                view: None,
                 asked_time: false,
                 registered: false,
             }))
@@ -84,31 +85,22 @@ async fn handshake(
         Ok(login) => login,
         Err(error) => return Ok(Err(ServerError::new(ServerError::BAD_HANDSHAKE, error.0))),
     };
-    let plugin = login.plugin.unwrap_or(greeting.plugin);
+    let subscription = catalog.subscriptions.get(&login.user);
+    let password = subscription.and_then(|subscription| subscription.password.as_ref());
+    let plugin = Some(login.plugin.unwrap_or(greeting.plugin))
+        .filter(|plugin| password.is_none_or(|password| password.works_with(*plugin)))
+        .unwrap_or(AuthPlugin::Native);
     // A client with another plugin has sent no usable proof, and waits to be asked.
-    if login.plugin != Some(greeting.plugin) && login.capabilities & capability::PLUGIN_AUTH != 0 {
+    let has_proven = login.plugin == Some(greeting.plugin) && plugin == greeting.plugin;
+    if !has_proven && login.capabilities & capability::PLUGIN_AUTH != 0 {
         wire.send(&plugin.switch_request(&greeting.nonce)).await?;
         login.proof = wire.receive(limits::get().login_packet_size).await?;
     }
 
-    let subscription = catalog.subscriptions.get(&login.user);
-    let refusal = match subscription.map(|subscription| &subscription.password) {
-        None => Some("there is no such subscription"),
-        _ if subscription.is_some_and(|it| it.has_sink) => {
-            Some("it has a sink, so it accepts no login")
-        }
-        Some(None) if peer.ip().to_canonical().is_loopback() => None,
-        Some(None) => Some("it has no password, so it accepts only loopback clients"),
-        Some(Some(password)) => {
-            let expected = plugin.proof(&greeting.nonce, password.expose());
-            let proof = if login.proof == [0] {
-                &[][..]
-            } else {
-                &login.proof
-            };
-            (!bool::from(expected.ct_eq(proof))).then_some("the password is wrong")
-        }
-    };
+    let is_proven = |it: &Password| it.accepts_mysql(plugin, &greeting.nonce, &login.proof);
+    let refusal = subscription.map_or(Some("there is no such subscription"), |subscription| {
+        subscription.admit(peer, is_proven).err()
+    });
     let (None, Some(subscription)) = (refusal, subscription) else {
         // The client is not told which, so that it cannot find out names by trying.
         let (user, cause) = (&login.user, refusal.unwrap_or_default());

@@ -4,10 +4,12 @@ mod answer;
 mod dump;
 mod locate;
 mod login;
+mod metadata;
 mod outbox;
 mod select;
 mod skip;
 mod stream;
+mod variables;
 
 use std::io;
 use std::net::SocketAddr;
@@ -38,6 +40,9 @@ struct Session {
     /// The client's `program_name`.
     program: String,
     variables: Variables,
+    /// The default one.
+    database: Option<String>,
+    view: Option<metadata::View>,
     /// A replica asks for the time and registers; libraries do one of the two at most.
     asked_time: bool,
     registered: bool,
@@ -73,12 +78,12 @@ impl Session {
             let request = request.ok_or(io::ErrorKind::TimedOut)??;
             match request.split_first() {
                 None | Some((&command::QUIT, _)) => return Ok(()),
-                Some((&command::QUERY, text)) => match self.answer(text) {
-                    Ok(None) => wire.queue(&reply::OK),
-                    Ok(Some(result)) => result.encode(|payload| wire.queue(payload)),
-                    Err(error) => wire.queue(&error.encode()),
-                },
-                Some((&(command::PING | command::INIT_DB | command::RESET_CONNECTION), _)) => {
+                Some((&command::QUERY, text)) => self.answer_all(text, &mut wire).await?,
+                Some((&command::INIT_DB, name)) => {
+                    self.database = Some(String::from_utf8_lossy(name).into_owned());
+                    wire.queue(&reply::OK);
+                }
+                Some((&(command::PING | command::RESET_CONNECTION), _)) => {
                     wire.queue(&reply::OK);
                 }
                 Some((&command::REGISTER_REPLICA, _)) => {

@@ -4,6 +4,7 @@ use std::time::SystemTime;
 
 use super::Session;
 use super::answer::not_supported;
+use crate::binlog::gtid::GtidSet;
 use crate::protocol::mysql::reply::{Column, ResultSet, ServerError};
 use crate::sql::lexer::{Token, TokenKind};
 
@@ -65,6 +66,14 @@ impl Session {
                     }),
             },
             [function, open, close] if open.is("(") && close.is(")") => self.call(function),
+            [function, open, all, comma, some, close]
+                if function.is("GTID_SUBTRACT")
+                    && open.is("(")
+                    && comma.is(",")
+                    && close.is(")") =>
+            {
+                Ok(Some(gtid_set(all)?.without(&gtid_set(some)?).to_string()))
+            }
             _ => Err(not_supported()),
         }
     }
@@ -84,16 +93,27 @@ impl Session {
                 self.subscription.name,
                 self.peer.ip()
             ))),
+            b"DATABASE" => Ok(self.database.clone()),
             // Canal names itself with `uuid()`, and nothing here reads that name.
-            b"DATABASE" | b"UUID" => Ok(None),
+            b"UUID" => Ok(None),
             _ => Err(not_supported()),
         }
     }
 }
 
-/// Splits at commas. Those inside brackets split too, which leaves parts that nothing accepts.
+fn gtid_set(token: &Token<'_>) -> Result<GtidSet, ServerError> {
+    let text = string_value(token).ok_or_else(not_supported)?;
+    (text.replace("\\n", "").parse())
+        .map_err(|_| ServerError::new(ServerError::SYNTAX, "Malformed GTID set specification"))
+}
+
+/// Splits at the commas outside brackets.
 pub fn split_list<'t, 'a>(tokens: &'t [Token<'a>]) -> impl Iterator<Item = &'t [Token<'a>]> {
-    tokens.split(|token| token.is(","))
+    let mut depth = 0;
+    tokens.split(move |token| {
+        depth += i32::from(token.is("(")) - i32::from(token.is(")"));
+        depth == 0 && token.is(",")
+    })
 }
 
 /// A variable's name in lower case without its scope, and whether it is a system variable.

@@ -1,0 +1,244 @@
+//! The Canal port: each subscription is a destination, and each client id has a cursor of its own.
+
+mod client;
+mod gather;
+mod link;
+mod login;
+mod narrow;
+mod reader;
+
+use std::net::SocketAddr;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+
+pub use client::{Destination, DestinationSettings, parse_client_id};
+pub use gather::BatchBudget;
+
+use super::{Core, ServedSubscription};
+use crate::protocol::canal::{self, Login, NO_BATCH, Order, Refusal, Request, Verb};
+use crate::runtime::{self, Socket};
+use link::{Ended, Link};
+use login::Credentials;
+use reader::Reader;
+
+const LOGIN_TIME_MAX: Duration = Duration::from_secs(10);
+const LOGIN_TRIES_MAX: usize = 8;
+const LOGIN_LEN_MAX: usize = 64 << 10;
+const REQUEST_LEN_MAX: usize = 1 << 20;
+/// Unless the login names others.
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(3600);
+/// A client that is silent or reads nothing for this long keeps no part of the log in memory.
+const STALL_TIME: Duration = Duration::from_secs(5);
+/// How many pairs of destination and client id one connection may use.
+const READERS_MAX: usize = 64;
+
+/// A connection that has logged in.
+struct Session {
+    core: Rc<Core>,
+    credentials: Credentials,
+    read_timeout: Duration,
+    write_timeout: Duration,
+    readers: Vec<Reader>,
+}
+
+pub async fn serve(core: Rc<Core>, socket: Socket, peer: SocketAddr) {
+    let (mut link, receiving) = Link::new(socket);
+    let talking = async {
+        let session = runtime::timeout(LOGIN_TIME_MAX, log_in(&core, &mut link, peer)).await;
+        session.ok_or(Ended::TimedOut)??.serve(&mut link).await
+    };
+    let Err(ended) = runtime::race(talking, receiving).await;
+    if let Ended::Bad(bad) = &ended {
+        tracing::warn!("closed the Canal connection from {peer}: {bad}");
+        _ = runtime::timeout(STALL_TIME, link.send(Refusal::new(bad).frame())).await;
+    }
+    tracing::debug!("{peer}: {ended}");
+}
+
+/// As in Canal, a refused client may try again.
+async fn log_in(core: &Rc<Core>, link: &mut Link, peer: SocketAddr) -> Result<Session, Ended> {
+    let seed = login::seed()?;
+    link.send(canal::handshake(&seed)).await?;
+    for _ in 0..LOGIN_TRIES_MAX {
+        let outcome = match link.receive(LOGIN_LEN_MAX).await? {
+            Request::Login(login) => Session::open(core, peer, seed, login).await,
+            _ => Err(Refusal::new("log in before any other request")),
+        };
+        match outcome {
+            Ok(session) => return link.send(canal::success()).await.map(|()| session),
+            Err(refusal) => link.send(refusal.frame()).await?,
+        }
+    }
+    Err(Ended::Refused)
+}
+
+impl Session {
+    async fn open(
+        core: &Rc<Core>,
+        peer: SocketAddr,
+        seed: canal::Seed,
+        login: Login,
+    ) -> Result<Self, Refusal> {
+        let timeout = |millis: i32| match u64::try_from(millis) {
+            Ok(millis @ 1..) => Duration::from_millis(millis),
+            _ => DEFAULT_TIMEOUT,
+        };
+        let credentials = Credentials {
+            peer,
+            seed,
+            user: login.user,
+            password: login.password,
+        };
+        credentials.check_any(&core.catalog)?;
+        let mut session = Self {
+            core: Rc::clone(core),
+            credentials,
+            read_timeout: timeout(login.read_timeout_ms),
+            write_timeout: timeout(login.write_timeout_ms),
+            readers: Vec::new(),
+        };
+        if !login.destination.is_empty() && !login.client_id.is_empty() {
+            (session.subscribe(&login.destination, &login.client_id, login.filter)).await?;
+        }
+        Ok(session)
+    }
+
+    async fn serve(mut self, link: &mut Link) -> Result<std::convert::Infallible, Ended> {
+        loop {
+            let request = link.receive(REQUEST_LEN_MAX);
+            let reply = match self.wait_for_client(self.read_timeout, request).await? {
+                Request::Order(verb, order) => {
+                    // A get may wait for ever, so it must notice that nobody is left to answer.
+                    let leaving = async {
+                        link.closed().await;
+                        match verb {
+                            Verb::Get => Err(Ended::Closed),
+                            _ => std::future::pending().await,
+                        }
+                    };
+                    runtime::race(async { Ok(self.obey(verb, order).await) }, leaving).await?
+                }
+                Request::Login(_) => Err(Refusal::new("this connection has logged in already")),
+                Request::Other(kind) => Err(Refusal::new(format_args!(
+                    "packets of type {kind} are not supported"
+                ))),
+            };
+            if let Some(reply) = reply.unwrap_or_else(|refusal| Some(refusal.frame())) {
+                (self.wait_for_client(self.write_timeout, link.send(reply))).await?;
+            }
+            self.readers.iter_mut().for_each(Reader::release_buffer);
+            runtime::yield_now().await;
+        }
+    }
+
+    async fn wait_for_client<T>(
+        &mut self,
+        limit: Duration,
+        work: impl Future<Output = Result<T, Ended>>,
+    ) -> Result<T, Ended> {
+        let stall = async {
+            runtime::sleep(STALL_TIME.min(limit)).await;
+            self.readers.iter_mut().for_each(Reader::rest);
+            runtime::sleep(limit.saturating_sub(STALL_TIME)).await;
+            Err(Ended::TimedOut)
+        };
+        runtime::race(work, stall).await
+    }
+
+    /// Gives the reply. An ack or a rollback that succeeds has none.
+    async fn obey(&mut self, verb: Verb, order: Order) -> Result<Option<Bytes>, Refusal> {
+        let (destination, client_id) = (&order.destination, &order.client_id);
+        if destination.is_empty() || client_id.is_empty() {
+            return Err(Refusal {
+                code: Refusal::NO_DESTINATION,
+                message: "the request lacks a destination or a client id".into(),
+            });
+        }
+        match (verb, order.number) {
+            (Verb::Ack, NO_BATCH) => return Ok(None),
+            (Verb::Ack, 0) => {
+                return Err(Refusal {
+                    code: Refusal::NO_BATCH_ID,
+                    message: "the ack lacks a batch id".into(),
+                });
+            }
+            (Verb::Subscribe, _) => {
+                self.subscribe(destination, client_id, order.filter).await?;
+                return Ok(Some(canal::success()));
+            }
+            _ => {}
+        }
+        match (verb, self.subscribed(destination, client_id).await?) {
+            (Verb::Get, Some(reader)) => reader.get(order.number, order.patience()).await.map(Some),
+            (Verb::Ack, Some(reader)) => reader.ack(order.number).map(|()| None),
+            (Verb::Rollback, Some(reader)) => reader.roll_back(order.number).map(|()| None),
+            // Clients roll back before they subscribe, and expect no reply.
+            (Verb::Rollback, None) => Ok(None),
+            (Verb::Unsubscribe, reader) => {
+                reader.map(Reader::unsubscribe);
+                Ok(Some(canal::success()))
+            }
+            _ => Err(Refusal::new(format_args!(
+                "client {client_id} of destination {destination} should subscribe first"
+            ))),
+        }
+    }
+
+    async fn subscribe(
+        &mut self,
+        destination: &str,
+        client_id: &str,
+        filter: String,
+    ) -> Result<(), Refusal> {
+        let id = parse_client_id(client_id).map_err(Refusal::new)?;
+        let subscription = self.credentials.check(&self.core.catalog, destination)?;
+        let narrowing = narrow::compile(filter).await?;
+        let index = match self.position(destination, id) {
+            Some(index) => index,
+            None => self.add_reader(subscription, id)?,
+        };
+        self.readers[index].subscribe(narrowing).await;
+        Ok(())
+    }
+
+    /// The reader for a client that has subscribed, on this connection or an earlier one.
+    async fn subscribed(
+        &mut self,
+        destination: &str,
+        client_id: &str,
+    ) -> Result<Option<&mut Reader>, Refusal> {
+        let id = parse_client_id(client_id).map_err(Refusal::new)?;
+        if self.position(destination, id).is_none() {
+            let subscription = self.credentials.check(&self.core.catalog, destination)?;
+            let source = &self.core.catalog.sources[subscription.source];
+            if let Some(filter) = client::lasting_filter(&subscription, &source.cursors, id) {
+                self.subscribe(destination, client_id, filter).await?;
+            }
+        }
+        let reader = (self.position(destination, id)).map(|index| &mut self.readers[index]);
+        Ok(reader.filter(|reader| reader.is_subscribed()))
+    }
+
+    fn position(&self, destination: &str, id: i16) -> Option<usize> {
+        self.readers.iter().position(|it| it.is(destination, id))
+    }
+
+    fn add_reader(
+        &mut self,
+        subscription: Arc<ServedSubscription>,
+        id: i16,
+    ) -> Result<usize, Refusal> {
+        if self.readers.len() == READERS_MAX {
+            return Err(Refusal::new(format_args!(
+                "a connection may use {READERS_MAX} destinations or client ids; open another"
+            )));
+        }
+        let (core, peer) = (Rc::clone(&self.core), self.credentials.peer);
+        self.readers
+            .push(Reader::new(core, subscription, id, peer)?);
+        Ok(self.readers.len() - 1)
+    }
+}

@@ -1,0 +1,240 @@
+//! Answers about databases and tables, from the schema history and for the subscription's alone.
+//!
+//! A client reads a position and definitions in several statements, so a session keeps one point of
+//! the log for them all.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::Session;
+use super::answer::{not_supported, table};
+use super::select::string_value;
+use crate::binlog::progress::LogOffset;
+use crate::binlog::table::TableName;
+use crate::filter::{Audience, MatchError};
+use crate::protocol::mysql::reply::{ResultSet, ServerError};
+use crate::runtime;
+use crate::schema::table::Table;
+use crate::sql::charset::Charset;
+use crate::sql::lexer::Token;
+use crate::store::Position;
+
+/// A session that asks nothing of the kind for this long is taken to have finished.
+const VIEW_TIME: Duration = Duration::from_secs(60);
+/// For definitions that are still being read from the source.
+const WAIT_MAX: Duration = Duration::from_secs(30);
+const WAIT_POLL: Duration = Duration::from_millis(50);
+
+pub struct View {
+    position: Position,
+    used: Instant,
+    /// The tables there, once the client has asked for a list and until it is told the position.
+    listed: Option<Arc<[TableName]>>,
+}
+
+impl Session {
+    /// The position to report: the log's end, unless that would contradict a list just given.
+    pub(super) fn reported_position(&mut self) -> Result<Position, ServerError> {
+        let end = self.source().log.end().ok_or_else(not_supported)?;
+        let position = match self.take_view() {
+            Some(View {
+                position,
+                listed: Some(listed),
+                ..
+            }) if *listed != *self.tables_at(end.log_offset())? => position,
+            _ => end,
+        };
+        self.keep_view(position.clone(), None);
+        Ok(position)
+    }
+
+    fn take_view(&mut self) -> Option<View> {
+        (self.view.take()).filter(|view| view.used.elapsed() < VIEW_TIME)
+    }
+
+    fn keep_view(&mut self, position: Position, listed: Option<Arc<[TableName]>>) {
+        self.view = Some(View {
+            position,
+            used: Instant::now(),
+            listed,
+        });
+    }
+
+    /// In the order of their names.
+    async fn listed_tables(&mut self) -> Result<Arc<[TableName]>, ServerError> {
+        self.wait_for_first_definitions().await?;
+        let (position, listed) = match self.take_view() {
+            Some(view) => (view.position, view.listed),
+            None => (self.source().log.end().ok_or_else(not_supported)?, None),
+        };
+        let listed = listed.map_or_else(|| self.tables_at(position.log_offset()), Ok)?;
+        self.keep_view(position, Some(Arc::clone(&listed)));
+        Ok(listed)
+    }
+
+    fn tables_at(&self, at: LogOffset) -> Result<Arc<[TableName]>, ServerError> {
+        let mut passing = Vec::new();
+        for name in self.source().schemas.names_at(at) {
+            if self.passes(&name)? {
+                passing.push(name);
+            }
+        }
+        passing.sort_unstable();
+        Ok(passing.into())
+    }
+
+    fn passes(&self, name: &TableName) -> Result<bool, ServerError> {
+        let (mut matcher, index) = (self.core.matcher.borrow_mut(), self.subscription.index);
+        (matcher.passes(index, Audience::Replica, &name.database, &name.table)).map_err(undecided)
+    }
+
+    async fn wait_for_first_definitions(&self) -> Result<(), ServerError> {
+        let (source, started) = (self.source(), Instant::now());
+        while source.url.is_some() && !source.schemas.is_seeded() {
+            if started.elapsed() > WAIT_MAX {
+                let message = "binrelay has no list of its source's tables yet; try again once it \
+                               has caught up, and see its log";
+                return Err(ServerError::new(ServerError::NOT_SUPPORTED, message));
+            }
+            runtime::sleep(WAIT_POLL).await;
+        }
+        Ok(())
+    }
+
+    /// Those that have or could have a table of the subscription, each with its character set.
+    async fn databases(&mut self) -> Result<BTreeMap<String, Option<Charset>>, ServerError> {
+        let tables = self.listed_tables().await?;
+        let mut shown = BTreeMap::from_iter(tables.iter().map(|it| (it.database.clone(), None)));
+        let (mut matcher, index) = (self.core.matcher.borrow_mut(), self.subscription.index);
+        for (name, charset) in self.source().schemas.databases() {
+            if shown.contains_key(&name)
+                || matcher.database_may_pass(index, &name).map_err(undecided)?
+            {
+                shown.insert(name, charset);
+            }
+        }
+        Ok(shown)
+    }
+
+    pub(super) async fn show_databases(&mut self) -> Result<ResultSet, ServerError> {
+        let names = self.databases().await?.into_keys();
+        Ok(table(&["Database"], names.map(|name| vec![name])))
+    }
+
+    /// SELECT of some of the columns of `information_schema.schemata`.
+    pub(super) async fn select_schemata(
+        &mut self,
+        items: &[Token<'_>],
+    ) -> Result<ResultSet, ServerError> {
+        const COLUMNS: [&str; 3] = [
+            "SCHEMA_NAME",
+            "DEFAULT_CHARACTER_SET_NAME",
+            "DEFAULT_COLLATION_NAME",
+        ];
+        let picked = super::select::split_list(items)
+            .map(|item| (COLUMNS.iter()).position(|name| matches!(item, [only] if only.is(name))))
+            .collect::<Option<Vec<_>>>()
+            .ok_or_else(not_supported)?;
+        let mut result = table(&Vec::from_iter(picked.iter().map(|&at| COLUMNS[at])), []);
+        for (name, charset) in self.databases().await? {
+            let row = [Some(name), charset.map(|it| it.name().to_owned()), None];
+            (result.rows).push(picked.iter().map(|&at| row[at].clone()).collect());
+        }
+        Ok(result)
+    }
+
+    /// `rest` follows SHOW TABLES. The history has no views.
+    pub(super) async fn show_tables(
+        &mut self,
+        is_full: bool,
+        rest: &[Token<'_>],
+    ) -> Result<ResultSet, ServerError> {
+        const BASE_TABLE: &str = "BASE TABLE";
+        let (database, condition) = match rest {
+            [word, name, rest @ ..] if word.is_any(&["FROM", "IN"]) => (identifier(name)?, rest),
+            rest => (self.default_database()?, rest),
+        };
+        let takes_tables = match condition {
+            [] => true,
+            [word, column, equals, kind]
+                if word.is("WHERE") && column.is("Table_type") && equals.is("=") =>
+            {
+                (string_value(kind).ok_or_else(not_supported)?).eq_ignore_ascii_case(BASE_TABLE)
+            }
+            _ => return Err(not_supported()),
+        };
+        let (tables, width) = (self.listed_tables().await?, 1 + usize::from(is_full));
+        let rows = tables[tables.partition_point(|name| name.database < database)..]
+            .iter()
+            .take_while(|name| takes_tables && name.database == database)
+            .map(|name| [name.table.clone(), BASE_TABLE.into()][..width].to_vec());
+        let columns = [&format!("Tables_in_{database}"), "Table_type"];
+        Ok(table(&columns[..width], rows))
+    }
+
+    pub(super) async fn show_create_table(
+        &mut self,
+        name: &[Token<'_>],
+    ) -> Result<ResultSet, ServerError> {
+        let definition = self.definition(name).await?;
+        let row = vec![definition.name.table.clone(), definition.create_statement()];
+        Ok(table(&["Table", "Create Table"], [row]))
+    }
+
+    /// At the session's point if it has one, and else at the log's end.
+    async fn definition(&mut self, name: &[Token<'_>]) -> Result<Arc<Table>, ServerError> {
+        let (database, table) = match name {
+            [database, dot, table] if dot.is(".") => (identifier(database)?, identifier(table)?),
+            [table] => (self.default_database()?, identifier(table)?),
+            _ => return Err(not_supported()),
+        };
+        let name = TableName { database, table };
+        let shown = format!("'{}.{}'", name.database, name.table);
+        // The same for a table that is left out, so that a client cannot find out names by trying.
+        let absent = || {
+            let message = format!("Table {shown} doesn't exist in this subscription");
+            ServerError::new(ServerError::NO_SUCH_TABLE, message)
+        };
+        if !self.passes(&name)? {
+            return Err(absent());
+        }
+        self.wait_for_first_definitions().await?;
+        let at = match self.take_view() {
+            Some(view) => {
+                let at = view.position.log_offset();
+                self.keep_view(view.position, view.listed);
+                at
+            }
+            None => (self.source().log.end().ok_or_else(not_supported)?).log_offset(),
+        };
+        let (schemas, started) = (&self.source().schemas, Instant::now());
+        loop {
+            match schemas.describe(at, &name) {
+                Ok(definition) => return Ok(definition),
+                Err(_) if !schemas.exists_at(at, &name) => return Err(absent()),
+                Err(_) if schemas.is_wanted(&name) && started.elapsed() < WAIT_MAX => {
+                    runtime::sleep(WAIT_POLL).await;
+                }
+                Err(reason) => {
+                    let message = format!("binrelay does not know table {shown}: {reason}");
+                    return Err(ServerError::new(ServerError::NOT_SUPPORTED, message));
+                }
+            }
+        }
+    }
+
+    fn default_database(&self) -> Result<String, ServerError> {
+        let missing = || ServerError::new(ServerError::NO_DATABASE, "No database selected");
+        self.database.clone().ok_or_else(missing)
+    }
+}
+
+pub fn identifier(token: &Token<'_>) -> Result<String, ServerError> {
+    let name = token.name(Charset::Utf8mb4);
+    name.map(Into::into).ok_or_else(not_supported)
+}
+
+fn undecided(error: MatchError) -> ServerError {
+    ServerError::new(ServerError::NOT_SUPPORTED, error.to_string())
+}

@@ -1,0 +1,138 @@
+//! A subscription's password, and the proofs that clients give of it.
+
+use std::fmt;
+use std::net::SocketAddr;
+
+use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY};
+use subtle::ConstantTimeEq;
+
+use crate::client::url::Secret;
+use crate::protocol::mysql::handshake::{AuthPlugin, Nonce};
+
+type Digest = [u8; 20];
+
+/// Every comparison takes constant time.
+#[derive(Clone)]
+#[cfg_attr(test, derive(PartialEq))]
+pub struct Password {
+    /// SHA1(SHA1(text)).
+    hash: Digest,
+    text: Option<Secret>,
+}
+
+impl Password {
+    pub fn from_text(text: impl Into<String>) -> Self {
+        let text = Secret::new(text);
+        Self {
+            hash: sha1(&[&sha1(&[text.expose().as_bytes()])]),
+            text: Some(text),
+        }
+    }
+
+    /// Takes `canal.passwd`, or a `mysql_native_password` account's `authentication_string`.
+    pub fn from_hash(text: &str) -> Result<Self, String> {
+        let digits = text.trim();
+        let hash = from_hex(digits.strip_prefix('*').unwrap_or(digits).as_bytes());
+        let hash = hash.ok_or(
+            "it is not 40 hexadecimal digits; give SHA1(SHA1(password)), or use `password`",
+        )?;
+        Ok(Self { hash, text: None })
+    }
+
+    /// Whether a MySQL client's proof with `plugin` can be checked.
+    pub fn works_with(&self, plugin: AuthPlugin) -> bool {
+        plugin == AuthPlugin::Native || self.text.is_some()
+    }
+
+    pub fn accepts_mysql(&self, plugin: AuthPlugin, nonce: &Nonce, proof: &[u8]) -> bool {
+        match (plugin, &self.text) {
+            (AuthPlugin::Native, _) => (proof.try_into()).is_ok_and(|it| self.unmasks(nonce, it)),
+            (_, Some(text)) => plugin.proof(nonce, text.expose()).ct_eq(proof).into(),
+            (_, None) => false,
+        }
+    }
+
+    /// `sent` is a proof in hexadecimal, or from a client that cannot make one, the password.
+    pub fn accepts_canal(&self, seed: &[u8], sent: &[u8]) -> bool {
+        from_hex(sent).is_some_and(|proof| self.unmasks(seed, proof)) | self.follows(sha1(&[sent]))
+    }
+
+    /// A proof is SHA1(text), masked with SHA1(seed, hash).
+    fn unmasks(&self, seed: &[u8], proof: Digest) -> bool {
+        let mask = sha1(&[seed, &self.hash]);
+        self.follows(std::array::from_fn(|at| proof[at] ^ mask[at]))
+    }
+
+    fn follows(&self, first_hash: Digest) -> bool {
+        sha1(&[&first_hash]).ct_eq(&self.hash).into()
+    }
+}
+
+impl fmt::Debug for Password {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Password(..)")
+    }
+}
+
+impl super::ServedSubscription {
+    /// The rule for every port. An error is for the relay's log, not for the client.
+    pub fn admit(
+        &self,
+        peer: SocketAddr,
+        is_proven: impl FnOnce(&Password) -> bool,
+    ) -> Result<(), &'static str> {
+        match &self.password {
+            _ if self.has_sink => Err("it has a sink, so it accepts no login"),
+            None if peer.ip().to_canonical().is_loopback() => Ok(()),
+            None => Err("it has no password, so it accepts only loopback clients"),
+            Some(password) if is_proven(password) => Ok(()),
+            Some(_) => Err("the password is wrong"),
+        }
+    }
+}
+
+fn sha1(parts: &[&[u8]]) -> Digest {
+    let mut context = Context::new(&SHA1_FOR_LEGACY_USE_ONLY);
+    parts.iter().for_each(|part| context.update(part));
+    let digest = context.finish();
+    std::array::from_fn(|at| digest.as_ref()[at])
+}
+
+fn from_hex(digits: &[u8]) -> Option<Digest> {
+    let (pairs, []) = digits.as_chunks::<2>() else {
+        return None;
+    };
+    let value = |digit: u8| char::from(digit).to_digit(16);
+    let bytes = (pairs.iter()).map(|&[high, low]| Some((value(high)? << 4 | value(low)?) as u8));
+    bytes.collect::<Option<Vec<_>>>()?.try_into().ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Of `canal`, as Canal's own sample configuration has it.
+    const HASH: &str = "E3619321C1A937C46A0D8BD1DAC39F93B27D4458";
+
+    #[test]
+    fn a_hash_accepts_proofs_of_its_password_and_not_itself() {
+        let (password, nonce) = (Password::from_hash(HASH).unwrap(), &[9; 20]);
+        assert_eq!(password.hash, Password::from_text("canal").hash);
+        for (text, is_right) in [
+            ("canal", true),
+            ("Canal", false),
+            ("", false),
+            (HASH, false),
+        ] {
+            let proof = AuthPlugin::Native.proof(nonce, text);
+            let digits = String::from_iter(proof.iter().map(|byte| format!("{byte:02x}")));
+            let verdicts = [
+                password.accepts_mysql(AuthPlugin::Native, nonce, &proof),
+                password.accepts_canal(nonce, digits.as_bytes()),
+                password.accepts_canal(nonce, text.as_bytes()),
+            ];
+            assert_eq!(verdicts, [is_right; 3], "{text}");
+            assert!(!password.accepts_canal(&[8; 20], digits.as_bytes()));
+        }
+    }
+}
