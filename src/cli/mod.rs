@@ -1,6 +1,7 @@
 //! The command line: one file for each command.
 
 mod demo;
+mod import_canal;
 mod match_names;
 mod run;
 mod schema;
@@ -33,6 +34,8 @@ enum Command {
     Tail(Box<tail::Args>),
     /// Say whether tables pass a filter, and by which pattern
     Match(match_names::Args),
+    /// Print the configuration that matches a Canal server's, with its clients' positions
+    ImportCanal(import_canal::Args),
     /// Show or reload the definitions of tables
     #[command(subcommand)]
     Schema(schema::Args),
@@ -59,6 +62,7 @@ pub fn main() -> ExitCode {
         Command::Demo(args) => demo::run(args),
         Command::Tail(args) => tail::run(*args),
         Command::Match(args) => match_names::run(args),
+        Command::ImportCanal(args) => import_canal::run(args),
         Command::Schema(args) => schema::run(args),
     };
     outcome.unwrap_or_else(|error| {

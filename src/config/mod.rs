@@ -3,6 +3,7 @@
 mod access;
 mod changes;
 mod document;
+mod import;
 mod keys;
 mod limits;
 mod sections;
@@ -17,6 +18,7 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use document::Document;
+pub use import::import;
 
 use crate::filter::TableRules;
 use crate::relay::settings::{Listen, Settings, SourceSettings, SubscriptionSettings};

@@ -48,7 +48,7 @@ pub fn expand_url(url: &str, lookup: Lookup<'_>) -> Result<String, String> {
         + &expand(&url[end..], lookup)?)
 }
 
-fn is_name(name: &str) -> bool {
+pub fn is_name(name: &str) -> bool {
     name.starts_with(|c: char| !c.is_ascii_digit())
         && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
 }

@@ -1,6 +1,9 @@
 //! Where a log or a cursor begins.
 
+use std::fmt;
 use std::str::FromStr;
+
+use jiff::Timestamp;
 
 use crate::binlog::FIRST_EVENT;
 use crate::binlog::gtid::GtidSet;
@@ -42,7 +45,7 @@ impl FromStr for Start {
         {
             return Ok(Self::AfterEvent { file, offset });
         }
-        if let Ok(time) = text.parse::<jiff::Timestamp>() {
+        if let Ok(time) = text.parse::<Timestamp>() {
             return Ok(Self::Time(time.as_second()));
         }
         // `2026-12-25` is also a well-formed MariaDB GTID, but nobody means that.
@@ -61,6 +64,20 @@ impl FromStr for Start {
                  \"binlog.000042:4\", a GTID set, or a time such as \"2026-12-25T10:00:00Z\""
             )
         })
+    }
+}
+
+/// As it is written in the configuration.
+impl fmt::Display for Start {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Latest => f.write_str("latest"),
+            Self::Earliest => f.write_str("earliest"),
+            Self::Position { file, offset } => write!(f, "{file}:{offset}"),
+            Self::AfterEvent { file, offset } => write!(f, "after {file}:{offset}"),
+            Self::After(gtids) => gtids.fmt(f),
+            Self::Time(time) => (Timestamp::from_second(*time).unwrap_or(Timestamp::MAX)).fmt(f),
+        }
     }
 }
 

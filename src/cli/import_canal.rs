@@ -1,0 +1,26 @@
+//! `binrelay import-canal`.
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use super::Outcome;
+use crate::config;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The folder that holds canal.properties. Stop Canal first, so that its cursors are final
+    #[arg(value_name = "CONF_DIR")]
+    folder: PathBuf,
+}
+
+pub fn run(args: Args) -> Outcome {
+    let import = config::import(&args.folder)?;
+    for warning in &import.warnings {
+        _ = writeln!(io::stderr(), "warning: {warning}");
+    }
+    match io::stdout().write_all(import.toml.as_bytes()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(ExitCode::SUCCESS),
+    }
+}

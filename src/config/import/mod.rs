@@ -1,0 +1,278 @@
+//! Turns Canal's `conf` folder into a configuration file, with a warning for all that it leaves.
+
+mod file;
+mod instance;
+mod patterns;
+mod positions;
+mod properties;
+mod queue;
+
+use std::collections::BTreeSet;
+use std::fmt::Write;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::path::{Path, PathBuf};
+
+use toml::Value;
+
+use super::values;
+use crate::feed::Start;
+use crate::relay::settings::Listen;
+use crate::serve::Password;
+use file::File;
+use instance::Instance;
+use queue::Queue;
+
+pub struct Import {
+    pub toml: String,
+    pub warnings: Vec<String>,
+}
+
+/// Keys and values, in the order that they are printed in.
+#[derive(Clone, Default)]
+struct Section(Vec<(&'static str, Value)>);
+
+/// The instances on one server.
+struct Source {
+    key: String,
+    name: String,
+    url: String,
+    starts: Vec<Start>,
+}
+
+pub fn import(folder: &Path) -> Result<Import, String> {
+    let global = File::read(&folder.join("canal.properties"), None)
+        .map_err(|cause| format!("{cause}; give Canal's `conf` folder"))?;
+    let queue = Queue::of(&global);
+    let login = queue.map_or_else(|| login(&global), |_| Section::default());
+    let (mut sources, mut subscriptions, mut warnings) = (Vec::new(), String::new(), Vec::new());
+    for name in destinations(folder, &global)? {
+        let file = File::read(
+            &folder.join(&name).join("instance.properties"),
+            Some(&global),
+        )?;
+        let cursors = cursor_file(folder, &name, &file);
+        let clients = cursors.map_or(Ok(Vec::new()), |path| positions::clients(&path))?;
+        if let Some(instance) = Instance::read(&file, &clients) {
+            let source = join(&mut sources, &instance, &file);
+            let sink = queue.map(|queue| queue.sink(&file, instance.by_gtid));
+            let path = format!("subscription.{}", toml_key(&name));
+            subscription(source, &login, instance, sink.is_some()).write(&path, &mut subscriptions);
+            sink.inspect(|sink| sink.write(&format!("{path}.sink"), &mut subscriptions));
+        }
+        warnings.extend(file.into_warnings());
+    }
+    if sources.is_empty() {
+        let folder = folder.display();
+        return Err(format!(
+            "{folder} has no instance with a canal.instance.master.address; each is a folder in it \
+             with an instance.properties"
+        ));
+    }
+    let mut toml = String::from("# Made by binrelay import-canal.\n");
+    if queue.is_none() {
+        listen(&global, !login.0.is_empty()).write("listen", &mut toml);
+    }
+    for source in sources {
+        (source.section(&global)).write(&format!("source.{}", source.name), &mut toml);
+    }
+    global.warn(
+        "Canal writes TIMESTAMP values in its JVM's time zone; unless that is UTC, set \
+         `time_zone` in each subscription",
+    );
+    Ok(Import {
+        toml: toml + &subscriptions,
+        warnings: [global.into_warnings(), warnings].concat(),
+    })
+}
+
+/// Those that are listed, and unless Canal was told not to scan, every other.
+fn destinations(folder: &Path, global: &File<'_>) -> Result<BTreeSet<String>, String> {
+    let listed = global.text("canal.destinations").unwrap_or_default();
+    let listed = listed.split(',').map(str::trim).filter(|it| !it.is_empty());
+    let mut names: BTreeSet<_> = listed.map(str::to_owned).collect();
+    let has_file = |name: &str| folder.join(name).join("instance.properties").is_file();
+    let scans = global.is_on("canal.auto.scan");
+    let entries = folder
+        .read_dir()
+        .and_then(Iterator::collect::<Result<Vec<_>, _>>);
+    for entry in entries.map_err(|error| format!("cannot read {}: {error}", folder.display()))? {
+        let name = entry.file_name().to_string_lossy().into_owned();
+        match has_file(&name) && !names.contains(&name) {
+            true if scans => _ = names.insert(name),
+            true => global.warn(format!(
+                "{name:?} is left out, since canal.destinations lacks it"
+            )),
+            false => {}
+        }
+    }
+    names.retain(|name| {
+        let found = match has_file(name) {
+            true => values::check_name(name),
+            false => Err("it has no instance.properties".into()),
+        };
+        let complain = |cause: &_| global.warn(format!("{name:?} is left out, since {cause}"));
+        found.inspect_err(complain).is_ok()
+    });
+    Ok(names)
+}
+
+/// `None` if Canal keeps the instance's cursors elsewhere.
+fn cursor_file(folder: &Path, name: &str, file: &File<'_>) -> Option<PathBuf> {
+    let layouts = [name, "global"].map(|it| file.text(&format!("canal.instance.{it}.spring.xml")));
+    if (layouts.into_iter().flatten().next()).is_some_and(|it| it.ends_with("default-instance.xml"))
+    {
+        file.warn(
+            "its cursors are in ZooKeeper, and are not carried over; put each client's position \
+             into `client_starts`, and the earliest into the source's `start`",
+        );
+        return None;
+    }
+    // Canal runs in `bin`, beside `conf`, so a path that starts with `..` is the same from both.
+    let (own, data) = (
+        file.text("canal.conf.dir"),
+        file.text("canal.file.data.dir"),
+    );
+    let data = data.filter(|data| Some(data) != own.as_ref() && data != "../conf");
+    let path = data.map_or(folder.to_owned(), |data| folder.join(data));
+    let path = path.join(name).join("meta.dat");
+    if !path.exists() {
+        let path = path.display();
+        file.warn(format!(
+            "there is no {path}, so no client's position is carried over"
+        ));
+    }
+    Some(path)
+}
+
+fn login(global: &File<'_>) -> Section {
+    let mut section = Section::default();
+    // Canal checks nothing without a user, and only the user without a password.
+    if let (Some(user), Some(hash)) = (global.text("canal.user"), global.text("canal.passwd")) {
+        if let Err(cause) = Password::from_hash(&hash) {
+            global.warn(format!(
+                "canal.passwd: {cause}. The relay will not start until then"
+            ));
+        }
+        section.set("canal_user", user);
+        section.set("password_hash", hash);
+    }
+    section
+}
+
+fn listen(global: &File<'_>, has_password: bool) -> Section {
+    let default = Listen::default().canal;
+    let ip = (global.text("canal.ip")).map_or(Ok(Ipv4Addr::UNSPECIFIED.into()), |it| it.parse());
+    let ip = match ip {
+        Ok(ip) if has_password || IpAddr::is_loopback(&ip) => ip,
+        Ok(_) => {
+            global.warn(
+                "Canal took clients from anywhere without a password, and binrelay takes those \
+                 from this machine only; for others, set `password` and `listen.canal`",
+            );
+            default.ip()
+        }
+        Err(_) => {
+            global.warn("canal.ip is not an IP address, and is left out; set `listen.canal`");
+            default.ip()
+        }
+    };
+    let port = global.number("canal.port").unwrap_or(default.port());
+    let mut section = Section::default();
+    section.set("canal", SocketAddr::new(ip, port).to_string());
+    section
+}
+
+/// Gives the name of the instance's source, which is new unless another instance reads that server.
+fn join(sources: &mut Vec<Source>, instance: &Instance, file: &File<'_>) -> String {
+    let key = server_key(&instance.address);
+    let index = sources.iter().position(|source| source.key == key);
+    let index = index.unwrap_or_else(|| {
+        sources.push(Source {
+            key,
+            name: match sources.len() {
+                0 => "main".into(),
+                count => format!("source{}", count + 1),
+            },
+            url: instance.url.clone(),
+            starts: Vec::new(),
+        });
+        sources.len() - 1
+    });
+    let source = &mut sources[index];
+    let login = |url: &str| url.rsplit_once('@').map(|(login, _)| login.to_owned());
+    if login(&source.url) != login(&instance.url) {
+        file.warn(format!(
+            "its database login is left out, since it shares source `{}` with an instance that has \
+             another; that account must be able to read this instance's tables",
+            source.name
+        ));
+    }
+    source.starts.extend(instance.start.clone());
+    source.name.clone()
+}
+
+/// The same for two spellings of one address.
+fn server_key(address: &str) -> String {
+    address.to_lowercase().replace("localhost:", "127.0.0.1:")
+}
+
+impl Source {
+    fn section(&self, global: &File<'_>) -> Section {
+        let (mut section, start) = (Section::default(), positions::first(&self.starts));
+        if start == Some(Start::Earliest) {
+            global.warn(format!(
+                "the positions on source `{}` cannot be compared, so its log starts with the \
+                 oldest binlog file; a later `start` saves time and space",
+                self.name
+            ));
+        }
+        section.set("url", self.url.as_str());
+        section.maybe("start", start.map(|start| start.to_string()));
+        section
+    }
+}
+
+fn subscription(source: String, login: &Section, instance: Instance, has_sink: bool) -> Section {
+    let mut section = Section::default();
+    section.set("source", source);
+    section
+        .0
+        .extend(login.0.iter().cloned().chain(instance.filters.0));
+    section.maybe("start", instance.start.map(|start| start.to_string()));
+    if !has_sink {
+        let starts = (instance.client_starts.iter())
+            .map(|(id, start)| (id.to_string(), Value::from(start.to_string())));
+        let starts = toml::Table::from_iter(starts);
+        section.maybe("client_starts", Some(starts).filter(|it| !it.is_empty()));
+        section.maybe("canal_gtids", instance.by_gtid.then_some(true));
+    }
+    section
+}
+
+impl Section {
+    fn set(&mut self, key: &'static str, value: impl Into<Value>) {
+        self.0.push((key, value.into()));
+    }
+
+    fn maybe(&mut self, key: &'static str, value: Option<impl Into<Value>>) {
+        self.0.extend(value.map(|value| (key, value.into())));
+    }
+
+    fn list(&mut self, key: &'static str, items: Vec<String>) {
+        self.maybe(key, Some(items).filter(|items| !items.is_empty()));
+    }
+
+    fn write(&self, path: &str, out: &mut String) {
+        _ = writeln!(out, "\n[{path}]");
+        for (key, value) in &self.0 {
+            _ = writeln!(out, "{key} = {value}");
+        }
+    }
+}
+
+fn toml_key(name: &str) -> String {
+    match name.contains(|c: char| !c.is_ascii() || c == '.') {
+        true => Value::from(name).to_string(),
+        false => name.to_owned(),
+    }
+}

@@ -1,0 +1,143 @@
+//! Canal's message-queue settings, as a sink.
+
+use super::Section;
+use super::file::File;
+
+/// The producer properties that mean the same to Java's client and to librdkafka.
+const KAFKA_PROPERTIES: [&str; 7] = [
+    "batch.size",
+    "client.id",
+    "compression.type",
+    "linger.ms",
+    "request.timeout.ms",
+    "sasl.mechanism",
+    "security.protocol",
+];
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Queue {
+    Kafka,
+    RocketMq,
+}
+
+impl Queue {
+    /// `None` if clients connect to the Canal port.
+    pub fn of(global: &File<'_>) -> Option<Self> {
+        match global.text("canal.serverMode")?.to_lowercase().as_str() {
+            "tcp" => None,
+            "kafka" => Some(Self::Kafka),
+            "rocketmq" => Some(Self::RocketMq),
+            other => {
+                global.warn(format!(
+                    "canal.serverMode is not carried over, since binrelay has no sink for {other:?}; \
+                     its instances become subscriptions on the Canal port"
+                ));
+                None
+            }
+        }
+    }
+
+    pub fn sink(self, file: &File<'_>, has_gtids: bool) -> Section {
+        let mut sink = match self {
+            Self::Kafka => kafka(file),
+            Self::RocketMq => rocketmq(file),
+        };
+        let is_flat = file.flag("canal.mq.flatMessage").unwrap_or(true);
+        sink.set(
+            "format",
+            if is_flat {
+                "canal-json"
+            } else {
+                "canal-protobuf"
+            },
+        );
+        required(&mut sink, "topic", file, &["canal.mq.topic"]);
+        sink.maybe("dynamic_topic", file.text("canal.mq.dynamicTopic"));
+        sink.maybe("partition", file.number::<u32>("canal.mq.partition"));
+        sink.maybe("partition_hash", file.text("canal.mq.partitionHash"));
+        // Canal's Kafka producer ignores this switch.
+        if self == Self::RocketMq && file.is_on("canal.mq.enableDynamicQueuePartition") {
+            sink.set("partitions", "auto");
+        } else {
+            let count = file.number::<u32>("canal.mq.partitionsNum");
+            sink.maybe("partitions", count.filter(|count| *count > 0));
+        }
+        sink.maybe(
+            "topic_partitions",
+            file.text("canal.mq.dynamicTopicPartitionNum"),
+        );
+        sink.maybe("database_hash", file.flag("canal.mq.database.hash"));
+        sink.maybe("canal_gtids", has_gtids.then_some(true));
+        sink
+    }
+}
+
+/// `keys` are the setting's names, newest first.
+fn required(sink: &mut Section, ours: &'static str, file: &File<'_>, keys: &[&str]) {
+    let value = keys.iter().find_map(|key| file.text(key));
+    if value.is_none() {
+        file.warn(format!(
+            "{} is missing; the relay will not start without `{ours}`",
+            keys[0]
+        ));
+    }
+    sink.maybe(ours, value);
+}
+
+fn kafka(file: &File<'_>) -> Section {
+    let mut sink = Section::default();
+    sink.set("type", "kafka");
+    required(
+        &mut sink,
+        "brokers",
+        file,
+        &["kafka.bootstrap.servers", "canal.mq.servers"],
+    );
+    let size = file.number::<u64>("kafka.max.request.size");
+    sink.maybe("max_message_size", size.map(|bytes| format!("{bytes} B")));
+    let mut properties = toml::Table::new();
+    for name in KAFKA_PROPERTIES {
+        if let Some(value) = file.text(&format!("kafka.{name}")) {
+            properties.insert(name.into(), value.into());
+        }
+    }
+    if let Some(login) = file.text("kafka.sasl.jaas.config") {
+        for name in ["username", "password"] {
+            match jaas_option(&login, name) {
+                Some(value) => _ = properties.insert(format!("sasl.{name}"), value.into()),
+                None => file.warn(format!(
+                    "kafka.sasl.jaas.config has no {name} in quotes; add the login to `properties`"
+                )),
+            }
+        }
+    }
+    sink.maybe("properties", Some(properties).filter(|it| !it.is_empty()));
+    sink
+}
+
+fn jaas_option<'a>(login: &'a str, name: &str) -> Option<&'a str> {
+    let rest = login.split_once(&format!(" {name}="))?.1;
+    let quote = rest.chars().next().filter(|c| matches!(c, '"' | '\''))?;
+    Some(rest[1..].split_once(quote)?.0)
+}
+
+fn rocketmq(file: &File<'_>) -> Section {
+    let mut sink = Section::default();
+    sink.set("type", "rocketmq");
+    required(
+        &mut sink,
+        "name_servers",
+        file,
+        &["rocketmq.namesrv.addr", "canal.mq.servers"],
+    );
+    for (ours, key) in [
+        ("producer_group", "rocketmq.producer.group"),
+        ("namespace", "rocketmq.namespace"),
+        ("tag", "rocketmq.tag"),
+        ("access_key", "canal.aliyun.accessKey"),
+        ("secret_key", "canal.aliyun.secretKey"),
+    ] {
+        sink.maybe(ours, file.text(key));
+    }
+    sink
+}
