@@ -6,7 +6,7 @@ import shlex
 import signal
 import sys
 
-from harness import kafka, mysqld, programs, rocketmq
+from harness import java, kafka, mysqld, programs, rocketmq
 from harness.lab import Lab
 
 
@@ -16,6 +16,8 @@ def install() -> None:
     programs.sysbench_prefix()
     kafka.jars()
     rocketmq.jars()
+    java.canal_client()
+    java.debezium()
 
 
 def serve(version: str, gtids: bool, options: list[str]) -> None:

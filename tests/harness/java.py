@@ -34,6 +34,15 @@ def libraries(name: str, artifacts: Sequence[str]) -> Path:
     return cache.entry(f"{name}-{_digest(pom)}", build) / "jars"
 
 
+def canal_client() -> Path:
+    return libraries("canal-client", [f"com.alibaba.otter:canal.{part}:1.1.8" for part in ("client", "protocol")])
+
+
+def debezium() -> Path:
+    parts = [f"io.debezium:debezium-{part}:3.6.1.Final" for part in ("embedded", "connector-mysql")]
+    return libraries("debezium", [*parts, "org.slf4j:slf4j-simple:1.7.36"])
+
+
 def compiled(source: Path, jars: Path) -> Path:
     """The folder of the classes of one source file, compiled against `jars`."""
 
