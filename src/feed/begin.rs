@@ -65,7 +65,12 @@ fn find_offset(
     }
 }
 
-fn find_after_event(log: &Log, timeline: u32, name: &str, offset: u64) -> Result<Option<LogOffset>, StoreError> {
+fn find_after_event(
+    log: &Log,
+    timeline: u32,
+    name: &str,
+    offset: u64,
+) -> Result<Option<LogOffset>, StoreError> {
     let Some(start) = find_offset(log, timeline, name, offset)? else {
         return Ok(None);
     };

@@ -173,27 +173,27 @@ impl Refusal {
         }
     }
 
-    pub fn frame(&self) -> Bytes {
+    pub fn frame(&self) -> Vec<u8> {
         frame(kind::ACK, self.encode_to_vec())
     }
 }
 
-pub fn handshake(seed: &Seed) -> Bytes {
+pub fn handshake(seed: &Seed) -> Vec<u8> {
     let seed = seed.to_vec();
     frame(kind::HANDSHAKE, Handshake { seed }.encode_to_vec())
 }
 
-pub fn success() -> Bytes {
+pub fn success() -> Vec<u8> {
     frame(kind::ACK, Vec::new())
 }
 
-pub fn empty_batch() -> Bytes {
+pub fn empty_batch() -> Vec<u8> {
     frame(kind::MESSAGES, batch_id(NO_BATCH))
 }
 
-/// Frames the entries that follow [`BATCH_HEAD_LEN`] spare bytes in `buffer`, without moving them.
+/// Frames the entries that follow [`BATCH_HEAD_LEN`] spare bytes in `buffer`.
 /// They must take less than 2 GiB.
-pub fn batch(id: i64, mut buffer: Vec<u8>) -> Bytes {
+pub fn batch(id: i64, mut buffer: Vec<u8>) -> Vec<u8> {
     let id = batch_id(id);
     let body_len = id.len() + buffer.len() - BATCH_HEAD_LEN;
     // Canal leaves the version out of this packet alone.
@@ -204,7 +204,8 @@ pub fn batch(id: i64, mut buffer: Vec<u8>) -> Bytes {
     head.extend(id);
     let start = BATCH_HEAD_LEN - head.len();
     buffer[start..BATCH_HEAD_LEN].copy_from_slice(&head);
-    Bytes::from(buffer).slice(start..)
+    buffer.drain(..start);
+    buffer
 }
 
 fn batch_id(id: i64) -> Vec<u8> {
@@ -213,16 +214,14 @@ fn batch_id(id: i64) -> Vec<u8> {
     field
 }
 
-fn frame(kind: i32, body: Vec<u8>) -> Bytes {
+fn frame(kind: i32, body: Vec<u8>) -> Vec<u8> {
     let packet = Packet {
         version: 1,
         kind,
         body: body.into(),
     };
     let len = packet.encoded_len() as u32;
-    [&len.to_be_bytes()[..], &packet.encode_to_vec()]
-        .concat()
-        .into()
+    [&len.to_be_bytes()[..], &packet.encode_to_vec()].concat()
 }
 
 #[cfg(test)]
@@ -288,7 +287,7 @@ mod tests {
             let (id, len) = (random.i64(1..) >> random.u8(..63), random.usize(..20_000));
             let framed = batch(id, vec![7; BATCH_HEAD_LEN + len]);
             assert_eq!(framed[..4], (framed.len() as u32 - 4).to_be_bytes());
-            let body = Packet::decode(framed.slice(4..)).unwrap().body;
+            let body = Packet::decode(&framed[4..]).unwrap().body;
             assert_eq!(body, [batch_id(id), vec![7; len]].concat());
 
             let mut damaged = BytesMut::from(&random.choice(&requests).unwrap()[..]);

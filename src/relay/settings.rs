@@ -10,9 +10,9 @@ use crate::change::rules::ChangeRules;
 use crate::feed::Start;
 use crate::filter::TableRules;
 use crate::limits::Limits;
-use crate::sink::settings::SinkSettings;
 use crate::serve::Password;
 use crate::serve::canal::DestinationSettings;
+use crate::sink::settings::SinkSettings;
 pub use crate::source::SourceSettings;
 
 #[derive(Debug, Clone)]

@@ -62,3 +62,23 @@ def test_three_clients_across_a_kill(lab, version):
         assert len(got) >= len(expected)
         assert "failed" in (lab.folder / f"{name}.log").read_text(errors="replace")
     until(lambda: source.value(dumps) == 1, "the killed relay's dump thread to end")
+
+
+@matrix(["8.4-true"], version=["5.7", "8.4", "mariadb"], tsdb=["true", "false"])
+def test_canal_itself_reads_from_the_mysql_port(lab, version, tsdb):
+    source = source_with_tables(lab, version)
+    source.rotate()
+    login = started_relay(lab, source, {"shop": {"include": r"shop\..*"}}, start="latest").endpoint()
+    arguments = [HOST, str(login.port), login.user, login.password, tsdb]
+    canal = lab.spawn(java.command(java.canal_parser(), HERE / "java/CanalParser.java", *arguments), "canal")
+
+    def lines(start):
+        canal.check()
+        return [line for line in (lab.folder / "canal.log").read_text().split("\n")[:-1] if start in line]
+
+    until(lambda: lines("find start position successfully"), "Canal to find its start")
+    source.sql("INSERT INTO hr.t VALUES (1, 'a'); INSERT INTO shop.t VALUES (2, 'é')")
+    until(lambda: lines("row shop"), "the first row")
+    source.sql("ALTER TABLE shop.t ADD w INT UNSIGNED AFTER id; INSERT INTO shop.t VALUES (3, 4000000000, 'b')")
+    until(lambda: lines("id*=3"), "the second row")
+    assert lines("id*=") == ["row shop id*=2 v=é", "row shop id*=3 w=4000000000 v=b"]

@@ -219,7 +219,7 @@ def test_a_stopped_subscription_says_why(lab, source):
 
 
 def test_limits(source, relay):
-    for bad in (b"GET / HTTP/1.1\r\n\r\n", (65537).to_bytes(4), b"\0\0\0\2\xff\xff"):
+    for bad in (b"GET / HTTP/1.1\r\n\r\n", (100_000).to_bytes(4), b"\0\0\0\2\xff\xff"):
         stranger = Wire(relay)
         stranger.socket.sendall(bad)
         assert stranger.reply().code == 400

@@ -17,6 +17,7 @@ def install() -> None:
     kafka.jars()
     rocketmq.jars()
     java.canal_client()
+    java.canal_parser()
     java.debezium()
 
 

@@ -38,6 +38,10 @@ def canal_client() -> Path:
     return libraries("canal-client", [f"com.alibaba.otter:canal.{part}:1.1.8" for part in ("client", "protocol")])
 
 
+def canal_parser() -> Path:
+    return libraries("canal-parser", ["com.alibaba.otter:canal.parse:1.1.7"])
+
+
 def debezium() -> Path:
     parts = [f"io.debezium:debezium-{part}:3.6.1.Final" for part in ("embedded", "connector-mysql")]
     return libraries("debezium", [*parts, "org.slf4j:slf4j-simple:1.7.36"])

@@ -29,6 +29,7 @@ pub struct Instance {
     /// Host and port.
     pub address: String,
     pub url: String,
+    pub standby: Option<String>,
     pub by_gtid: bool,
     /// The earliest of all. `None`: the source's end.
     pub start: Option<Start>,
@@ -57,7 +58,9 @@ impl Instance {
             file.warn("the cursors in meta.dat replace the start position here, as in Canal");
         }
         Some(Self {
-            url: url(file, &address),
+            url: url(file, "master", &address),
+            standby: (file.text("canal.instance.standby.address"))
+                .map(|address| url(file, "standby", &address)),
             address,
             by_gtid,
             start: positions::first(client_starts.values()).or(configured),
@@ -67,7 +70,7 @@ impl Instance {
     }
 }
 
-fn url(file: &File<'_>, address: &str) -> String {
+fn url(file: &File<'_>, role: &str, address: &str) -> String {
     let user = file.text("canal.instance.dbUsername").unwrap_or_else(|| {
         file.warn("canal.instance.dbUsername is missing; put the account into `url`");
         "canal".into()
@@ -77,15 +80,16 @@ fn url(file: &File<'_>, address: &str) -> String {
         file.warn("canal.instance.dbPassword is encrypted; set SOURCE_PASSWORD to the password");
         password = "${SOURCE_PASSWORD}".into();
     }
-    let mode = file.text("canal.instance.master.sslMode");
-    let options = match mode.map(|mode| mode.to_uppercase()).as_deref() {
+    let key = format!("canal.instance.{role}.sslMode");
+    let options = match file.text(&key).map(|mode| mode.to_uppercase()).as_deref() {
         None | Some("PREFERRED") => "",
         Some("DISABLED") => "?ssl-mode=disabled",
         Some("REQUIRED") => "?ssl-mode=required",
         Some(_) => {
-            file.warn(
-                "canal.instance.master.sslMode becomes `required`, which checks no certificate",
-            );
+            file.warn(format!(
+                "{key} becomes `required`, which checks no certificate; to verify it, put \
+                 ssl-mode=verify-ca and ssl-ca=PEM_FILE into the URL"
+            ));
             "?ssl-mode=required"
         }
     };

@@ -36,6 +36,7 @@ struct Source {
     key: String,
     name: String,
     url: String,
+    standby: Vec<String>,
     starts: Vec<Start>,
 }
 
@@ -194,6 +195,7 @@ fn join(sources: &mut Vec<Source>, instance: &Instance, file: &File<'_>) -> Stri
                 count => format!("source{}", count + 1),
             },
             url: instance.url.clone(),
+            standby: Vec::new(),
             starts: Vec::new(),
         });
         sources.len() - 1
@@ -207,6 +209,8 @@ fn join(sources: &mut Vec<Source>, instance: &Instance, file: &File<'_>) -> Stri
             source.name
         ));
     }
+    let standby = (instance.standby.clone()).filter(|url| !source.standby.contains(url));
+    source.standby.extend(standby);
     source.starts.extend(instance.start.clone());
     source.name.clone()
 }
@@ -227,6 +231,7 @@ impl Source {
             ));
         }
         section.set("url", self.url.as_str());
+        section.list("standby", self.standby.clone());
         section.maybe("start", start.map(|start| start.to_string()));
         section
     }

@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::io;
 use std::rc::Rc;
 
-use bytes::{Bytes, BytesMut};
+use bytes::BytesMut;
 
 use crate::protocol::canal::{BadPacket, Request};
 use crate::runtime::{Signal, Socket};
@@ -89,7 +89,7 @@ impl Link {
         }
     }
 
-    pub async fn send(&mut self, frame: Bytes) -> Result<(), Ended> {
-        Ok(self.socket.write_shared(frame).await?)
+    pub async fn send(&mut self, mut frame: Vec<u8>) -> Result<(), Ended> {
+        Ok(self.socket.write(&mut frame).await?)
     }
 }

@@ -12,21 +12,18 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
-
 pub use client::{Destination, DestinationSettings, parse_client_id};
 pub use gather::BatchBudget;
 
 use super::{Core, ServedSubscription};
+use crate::limits;
 use crate::protocol::canal::{self, Login, NO_BATCH, Order, Refusal, Request, Verb};
 use crate::runtime::{self, Socket};
 use link::{Ended, Link};
 use login::Credentials;
 use reader::Reader;
 
-const LOGIN_TIME_MAX: Duration = Duration::from_secs(10);
 const LOGIN_TRIES_MAX: usize = 8;
-const LOGIN_LEN_MAX: usize = 64 << 10;
 const REQUEST_LEN_MAX: usize = 1 << 20;
 /// Unless the login names others.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(3600);
@@ -47,7 +44,8 @@ struct Session {
 pub async fn serve(core: Rc<Core>, socket: Socket, peer: SocketAddr) {
     let (mut link, receiving) = Link::new(socket);
     let talking = async {
-        let session = runtime::timeout(LOGIN_TIME_MAX, log_in(&core, &mut link, peer)).await;
+        let session =
+            runtime::timeout(limits::get().login_time, log_in(&core, &mut link, peer)).await;
         session.ok_or(Ended::TimedOut)??.serve(&mut link).await
     };
     let Err(ended) = runtime::race(talking, receiving).await;
@@ -63,7 +61,7 @@ async fn log_in(core: &Rc<Core>, link: &mut Link, peer: SocketAddr) -> Result<Se
     let seed = login::seed()?;
     link.send(canal::handshake(&seed)).await?;
     for _ in 0..LOGIN_TRIES_MAX {
-        let outcome = match link.receive(LOGIN_LEN_MAX).await? {
+        let outcome = match link.receive(limits::get().login_packet_size).await? {
             Request::Login(login) => Session::open(core, peer, seed, login).await,
             _ => Err(Refusal::new("log in before any other request")),
         };
@@ -149,7 +147,7 @@ impl Session {
     }
 
     /// Gives the reply. An ack or a rollback that succeeds has none.
-    async fn obey(&mut self, verb: Verb, order: Order) -> Result<Option<Bytes>, Refusal> {
+    async fn obey(&mut self, verb: Verb, order: Order) -> Result<Option<Vec<u8>>, Refusal> {
         let (destination, client_id) = (&order.destination, &order.client_id);
         if destination.is_empty() || client_id.is_empty() {
             return Err(Refusal {

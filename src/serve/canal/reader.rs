@@ -8,8 +8,6 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use bytes::Bytes;
-
 use super::client::Seat;
 use super::gather::{Gathering, Lease};
 use super::narrow::{self, Narrowing};
@@ -162,7 +160,7 @@ impl Reader {
         &mut self,
         kibibytes: i64,
         patience: Option<Duration>,
-    ) -> Result<Bytes, Refusal> {
+    ) -> Result<Vec<u8>, Refusal> {
         if self.outstanding.len() == OUTSTANDING_MAX {
             return Err(Refusal::new(format_args!(
                 "{OUTSTANDING_MAX} batches are outstanding; acknowledge them, or roll back"

@@ -91,7 +91,7 @@ impl Session {
 
     async fn wait_for_first_definitions(&self) -> Result<(), ServerError> {
         let (source, started) = (self.source(), Instant::now());
-        while source.url.is_some() && !source.schemas.is_seeded() {
+        while source.url().is_some() && !source.schemas.is_seeded() {
             if started.elapsed() > WAIT_MAX {
                 let message = "binrelay has no list of its source's tables yet; try again once it \
                                has caught up, and see its log";
@@ -137,8 +137,16 @@ impl Session {
             .collect::<Option<Vec<_>>>()
             .ok_or_else(not_supported)?;
         let mut result = table(&Vec::from_iter(picked.iter().map(|&at| COLUMNS[at])), []);
+        let server_charset = self.system_variables().remove("character_set_server");
         for (name, charset) in self.databases().await? {
-            let row = [Some(name), charset.map(|it| it.name().to_owned()), None];
+            let charset = charset.map(|it| it.name().to_owned());
+            let charset = charset.or_else(|| server_charset.clone());
+            // The history keeps no collations, and Debezium fails without one.
+            let collation = charset.as_deref().map(|charset| match charset {
+                "binary" => charset.to_owned(),
+                _ => format!("{charset}_bin"),
+            });
+            let row = [Some(name), charset, collation];
             (result.rows).push(picked.iter().map(|&at| row[at].clone()).collect());
         }
         Ok(result)
