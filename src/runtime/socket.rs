@@ -66,6 +66,14 @@ impl Socket {
         self.tls.is_some()
     }
 
+    /// As MySQL and Java spell it.
+    pub fn tls_version(&self) -> Option<&'static str> {
+        match self.tls.as_ref()?.session.protocol_version()? {
+            rustls::ProtocolVersion::TLSv1_2 => Some("TLSv1.2"),
+            _ => Some("TLSv1.3"),
+        }
+    }
+
     /// Shakes hands. `received` is what was already read of the peer's part.
     pub async fn start_tls(
         &mut self,

@@ -165,7 +165,8 @@ def source_with_tables(lab, version="8.4", **settings):
     source = lab.server(version, **settings)
     source.sql("""
         CREATE DATABASE shop; CREATE DATABASE hr;
-        CREATE TABLE shop.t (id INT PRIMARY KEY, v LONGTEXT); CREATE TABLE shop.u LIKE shop.t; CREATE TABLE hr.t LIKE shop.t
+        CREATE TABLE shop.t (id INT PRIMARY KEY, v LONGTEXT); CREATE TABLE shop.u LIKE shop.t;
+        CREATE TABLE hr.t LIKE shop.t
     """)
     return source
 

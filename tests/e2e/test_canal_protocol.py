@@ -129,7 +129,11 @@ def test_outstanding_batches(source, relay):
     wire = subscribed(relay)
     insert(source, 1, 2, 3)
     first, second, third = (wire.get(0, timeout=0) for _ in range(3))
-    assert [(it.id, it.summary) for it in (first, second, third)] == [(1, ["BEGIN"]), (2, ["shop.t:1"]), (3, ["shop.t:2"])]
+    assert [(it.id, it.summary) for it in (first, second, third)] == [
+        (1, ["BEGIN"]),
+        (2, ["shop.t:1"]),
+        (3, ["shop.t:2"]),
+    ]
     assert [wire.ack(2).code, wire.rollback(2).code] == [400, 400]
     assert wire.ack(1) is None
     assert wire.ack(1).code == 400

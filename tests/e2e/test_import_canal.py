@@ -100,7 +100,9 @@ def test_files_as_people_save_them(tmp_path, encoding):
         "canal.instance.made.up=hunter2",
     ]
     shared = "canal.auto.scan=true\ncanal.zkServers=zk:2181\ncanal.instance.filter.query.ddl=true"
-    config, warnings = imported(tmp_path, {"canal.properties": shared, "a.b/instance.properties": "\r\n".join(lines).encode(encoding)})
+    config, warnings = imported(
+        tmp_path, {"canal.properties": shared, "a.b/instance.properties": "\r\n".join(lines).encode(encoding)}
+    )
     start = "2026-12-25T02:57:15Z"
     assert config == {
         "listen": {"canal": "127.0.0.1:11111"},

@@ -200,6 +200,18 @@ impl Session {
             .count();
         match &tokens[scope_len..] {
             [word, condition @ ..] if word.is("VARIABLES") => self.show_variables(condition),
+            // Debezium opens its dump with the same version.
+            [word, like, name]
+                if word.is("STATUS")
+                    && like.is("LIKE")
+                    && name.text.eq_ignore_ascii_case(b"'Ssl_version'") =>
+            {
+                let row = ["Ssl_version", self.tls_version.unwrap_or_default()];
+                Ok(table(
+                    &["Variable_name", "Value"],
+                    [row.map(String::from).into()],
+                ))
+            }
             _ => Err(not_supported()),
         }
     }

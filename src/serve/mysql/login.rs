@@ -46,6 +46,7 @@ pub async fn accept(
                 program,
                 variables: Variables::default(),
                 database: None,
+                tls_version: wire.socket.tls_version(),
                 view: None,
                 asked_time: false,
                 registered: false,

@@ -42,6 +42,7 @@ struct Session {
     variables: Variables,
     /// The default one.
     database: Option<String>,
+    tls_version: Option<&'static str>,
     view: Option<metadata::View>,
     /// A replica asks for the time and registers; libraries do one of the two at most.
     asked_time: bool,
