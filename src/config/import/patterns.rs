@@ -27,6 +27,11 @@ const CONSTRUCTS: [(&[&str], &str); 5] = [
 pub fn differences(kind: RuleKind, list: &str) -> Vec<String> {
     let patterns: Vec<_> = kind.split(list).collect();
     let mut messages = kind.hints(list);
+    if patterns.is_empty() && !list.is_empty() && kind == RuleKind::Include {
+        messages.push(format!(
+            "the list '{list}' has no pattern, so no table passed in Canal; here every table does"
+        ));
+    }
     for pattern in &patterns {
         let mut note = |text: &str| messages.push(format!("the pattern '{pattern}' {text}"));
         let start = pattern.as_ptr().addr() - list.as_ptr().addr();
