@@ -18,11 +18,6 @@ from harness.server import Server
 from perf import loads
 from perf.report import Comparison, cpu_seconds
 
-DEBEZIUM = (
-    "io.debezium:debezium-embedded:3.6.1.Final",
-    "io.debezium:debezium-connector-mysql:3.6.1.Final",
-    "org.slf4j:slf4j-simple:2.0.17",
-)
 # Debezium is timed only from this share of the records on, to leave out its start and its slowest code.
 WARM_UP = 0.2
 LIMIT_SECONDS = 1800
@@ -122,5 +117,5 @@ def _start_debezium(lab: Lab, source: Server, kafka: Kafka, prefix: str) -> Proc
         "poll.interval.ms": 10,
     }
     arguments = (f"{name}={value}" for name, value in settings.items())
-    jars, main = java.libraries("debezium", DEBEZIUM), Path(__file__).with_name("DebeziumToKafka.java")
+    jars, main = java.debezium(), Path(__file__).with_name("DebeziumToKafka.java")
     return lab.spawn(java.command(jars, main, *arguments, heap="2g", options=["-XX:+UseParallelGC"]), prefix)

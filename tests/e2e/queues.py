@@ -17,7 +17,6 @@ SHOP = "CREATE DATABASE shop; CREATE TABLE shop.orders (id INT PRIMARY KEY, note
 # Canal's choice of 7 partitions for these ids of shop.orders, by '.*\..*:$pk$'.
 CANAL_PARTITIONS = {"1": 1, "2": 5, "1000000": 6, "-7": 5}
 
-_CANAL = ("com.alibaba.otter:canal.client:1.1.8", "com.alibaba.otter:canal.protocol:1.1.8")
 _END = "the end"
 
 
@@ -36,7 +35,7 @@ def subscription(sink, **settings):
 def entries(packets):
     """The entries of each of Canal's packets, as Canal's own client reads them."""
     lines = "".join(base64.b64encode(packet).decode() + "\n" for packet in packets)
-    command = java.command(java.libraries("canal-client", _CANAL), java.SOURCES / "CanalPackets.java")
+    command = java.command(java.canal_client(), java.SOURCES / "CanalPackets.java")
     read = [map(base64.b64decode, line.split()) for line in process.run(command, stdin=lines).splitlines()]
     assert len(read) == len(packets)
     return [changes.entries(b"".join(len(entry).to_bytes(4) + entry for entry in packet)) for packet in read]
