@@ -10,6 +10,8 @@ mod client;
 mod config;
 mod feed;
 mod filter;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 mod limits;
 #[doc(hidden)]
 pub mod measured;
