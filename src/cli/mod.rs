@@ -2,6 +2,7 @@
 
 mod demo;
 mod import_canal;
+mod logging;
 mod match_names;
 mod run;
 mod schema;
@@ -49,14 +50,7 @@ pub fn main() -> ExitCode {
     } else {
         Level::WARN
     };
-    let level = std::env::var("BINRELAY_LOG")
-        .ok()
-        .and_then(|it| it.parse().ok())
-        .unwrap_or(level);
-    let logger = tracing_subscriber::fmt()
-        .with_writer(std::io::stderr)
-        .log_internal_errors(false);
-    logger.with_max_level(level).with_target(false).init();
+    logging::start(level);
     let outcome = match command {
         Command::Run(args) => run::run(args),
         Command::Demo(args) => demo::run(args),
@@ -66,7 +60,8 @@ pub fn main() -> ExitCode {
         Command::Schema(args) => schema::run(args),
     };
     outcome.unwrap_or_else(|error| {
-        _ = writeln!(std::io::stderr(), "error: {error}");
+        let lines: Vec<_> = error.to_string().lines().map(logging::printable).collect();
+ _ = writeln!(std::io::stderr(), "error: {}", lines.join("\n  "));
         ExitCode::from(2)
     })
 }

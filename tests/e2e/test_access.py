@@ -8,11 +8,12 @@ from urllib.parse import quote
 import pymysql
 import pytest
 
+from e2e import changes
 from e2e.common import assert_same_files, busy_source
-from harness import certificate
+from harness import certificate, events, process
 from harness.endpoint import Endpoint
 from harness.ports import HOST
-from harness.relay import PASSWORD
+from harness.relay import PASSWORD, binary
 from harness.wait import DEADLINE, until
 
 
@@ -98,3 +99,30 @@ def test_limits_before_login(lab):
     assert "`connections` in [limits] is 3" in until(fill, "a refusal")
     held.pop().close()
     relay.wait_for_login()
+
+
+def test_names_and_values_stay_text(lab):
+    name, value = "../`; DROP DATABASE shop; --'\"\\\n\x1b[2J x", "\"}\n\x1b[2J\x9b\\"
+    quoted = "`" + name.replace("`", "``") + "`"
+    source = busy_source(lab)
+    source.sql(f"CREATE TABLE shop.{quoted} ({quoted} TEXT)")
+    source.rotate()
+    # The definition is read from the source, since the log begins after it.
+    relay = lab.relay(source, {"orders": {"exclude": r"shop\.orders.*"}}, start="latest")
+    start = source.position()
+    with source.root.connect() as connection, connection.cursor() as cursor:
+        cursor.execute(f"INSERT INTO shop.{quoted} VALUES (%s)", value)
+    source.sql(f"RENAME TABLE shop.{quoted} TO shop.orders2")
+    relay.wait_for(source)
+    with pytest.raises(pymysql.Error, match="is renamed"):
+        events.dump(relay.endpoint(), start)
+
+    assert changes.rows(changes.flat(*source.binlogs()), name) == [("INSERT", {name: value})]
+    assert changes.lines(changes.tail("--format", "debezium-json", *source.binlogs()))
+    shown = process.run([binary(), "schema", "show", "-c", relay.config_file, "--at", f"{start.file}:{start.offset}"])
+    for text in (relay.log_text(), changes.tail("--format", "text", *source.binlogs()).decode(), shown):
+        assert "DROP DATABASE" in text
+        assert not {"\x1b", "\x9b"} & set(text)
+    assert all(line[:4].isdigit() for line in relay.log_text().splitlines())
+    assert not [path for path in lab.folder.rglob("*") if "DROP" in path.name]
+    assert "shop.orders" in source.contents()

@@ -120,10 +120,7 @@ pub async fn serve(
         Err(DumpError::Socket(error)) => return Err(error),
         Err(DumpError::Temporary(error)) => tracing::error!("{session}: {error}"),
         Err(DumpError::Fatal(message)) => {
-            tracing::error!(
-                "{session}: {}",
-                message.escape_debug().to_string().replace("\\'", "'")
-            );
+            tracing::error!("{session}: {message}");
             let message = &message[..message.floor_char_boundary(MESSAGE_LEN_MAX)];
             let error = ServerError::new(ServerError::CANNOT_READ_BINLOG, message);
             stream.outbox.payload(&error.encode());
