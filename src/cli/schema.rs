@@ -7,6 +7,7 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use super::Outcome;
+use super::logging::printable;
 use crate::binlog::progress::LogOffset;
 use crate::binlog::table::TableName;
 use crate::config;
@@ -142,12 +143,8 @@ fn show(folder: &Path, at: LogOffset, mut tables: Vec<TableName>, prints_columns
                 Ok(table) if prints_columns => write_table(&mut out, name, &table)?,
                 Ok(_) => {}
                 Err(reason) => {
-                    writeln!(
-                        io::stderr(),
-                        "{}.{} is not known: {reason}",
-                        name.database,
-                        name.table
-                    )?;
+                    let line = format!("{}.{} is not known: {reason}", name.database, name.table);
+                    writeln!(io::stderr(), "{}", printable(&line))?;
                     code = ExitCode::FAILURE;
                 }
             }
@@ -182,11 +179,7 @@ fn write_table(out: &mut impl Write, name: &TableName, table: &Table) -> io::Res
             if column.nullable { "null" } else { "not null" },
             &Vec::from_iter(keys.map(|key| key.name.as_str())).join(","),
         ];
-        let escaped = fields.map(|it| {
-            it.replace('\\', r"\\")
-                .replace('\t', r"\t")
-                .replace('\n', r"\n")
-        });
+        let escaped = fields.map(|it| printable(&it.replace('\\', r"\\")));
         writeln!(out, "{}", escaped.join("\t"))?;
     }
     Ok(())
