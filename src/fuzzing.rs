@@ -28,7 +28,10 @@ use crate::sql::Dialect;
 /// Passes about half of any names.
 fn matcher() -> Matcher {
     static FILTER: LazyLock<Arc<TableFilter>> = LazyLock::new(|| {
-        let rules = TableRules { exclude: vec![".*[a-m]".into()], ..TableRules::default() };
+        let rules = TableRules {
+            exclude: vec![".*[a-m]".into()],
+            ..TableRules::default()
+        };
         Arc::new(TableFilter::compile(&[rules]).unwrap())
     });
     Matcher::new(Arc::clone(&FILTER))
@@ -50,7 +53,10 @@ fn mended_file(data: &[u8]) -> Option<(Arc<Format>, Bytes)> {
 
 fn scan(format: &Arc<Format>, events: &Bytes, offset: u64) -> Option<Batch> {
     let mut scanner = Scanner::new(Arc::clone(format), offset).ignoring_places();
-    scanner.scan(&events.slice(offset as usize..)).ok().filter(|it| !it.entries().is_empty())
+    scanner
+        .scan(&events.slice(offset as usize..))
+        .ok()
+        .filter(|it| !it.entries().is_empty())
 }
 
 /// Takes events, and insists that they are well formed.
@@ -60,19 +66,30 @@ impl EventSink for Checking {
     fn original(&mut self, _: &Batch, _: &Entry) {}
 
     fn copy(&mut self, event: &[u8]) {
-        Event::whole(event, self.0).and_then(|event| event.verify_checksum()).unwrap();
+        Event::whole(event, self.0)
+            .and_then(|event| event.verify_checksum())
+            .unwrap();
     }
 }
 
 /// A binlog file through ingest's bookkeeping and the event filter.
 pub fn events(data: &[u8]) {
-    let Some(batch) = mended_file(data).and_then(|(format, events)| scan(&format, &events, 0)) else {
+    let Some(batch) = mended_file(data).and_then(|(format, events)| scan(&format, &events, 0))
+    else {
         return;
     };
     let (mut tracker, mut matcher) = (Tracker::default(), matcher());
-    let mut rewriter = Rewriter::new(Style { pads_for: Some(1), annotations: true });
-    let (mut judge, mut sink) =
-        (Judge { matcher: &mut matcher, subscription: 0 }, Checking(batch.format().has_checksums));
+    let mut rewriter = Rewriter::new(Style {
+        pads_for: Some(1),
+        annotations: true,
+    });
+    let (mut judge, mut sink) = (
+        Judge {
+            matcher: &mut matcher,
+            subscription: 0,
+        },
+        Checking(batch.format().has_checksums),
+    );
     rewriter.begin_batch(&batch);
     for entry in batch.entries() {
         _ = tracker.observe(1, &batch, entry);
@@ -85,7 +102,9 @@ pub fn events(data: &[u8]) {
 
 /// A binlog file through the change stream and every format.
 pub fn rows(data: &[u8]) {
-    let Some((format, events)) = mended_file(data) else { return };
+    let Some((format, events)) = mended_file(data) else {
+        return;
+    };
     let options = FormatOptions {
         time_zone: jiff::tz::TimeZone::UTC,
         canal_gtids: true,
@@ -94,10 +113,16 @@ pub fn rows(data: &[u8]) {
         decimals: format::debezium::DecimalMode::Precise,
     };
     let formats = <format::Format as clap::ValueEnum>::value_variants();
-    let mut encoders: Vec<_> = formats.iter().map(|it| Encoder::new(*it, options.clone())).collect();
+    let mut encoders: Vec<_> = formats
+        .iter()
+        .map(|it| Encoder::new(*it, options.clone()))
+        .collect();
     let setup = Setup {
         tables: [].into_iter().collect(),
-        rules: Arc::new(ChangeRules { on_unknown_table: OnUnknownTable::Number, ..Default::default() }),
+        rules: Arc::new(ChangeRules {
+            on_unknown_table: OnUnknownTable::Number,
+            ..Default::default()
+        }),
         needs: format::Format::CanalProtobuf.needs(),
         schemas: Schemas::default(),
         advances_schemas: true,
@@ -116,7 +141,9 @@ pub fn rows(data: &[u8]) {
             Ok(Step::ReadFrom(at)) => offset = at.offset,
             Ok(Step::Wait) | Err(_) => return,
         }
-        let Some(batch) = scan(&format, &events, offset) else { return };
+        let Some(batch) = scan(&format, &events, offset) else {
+            return;
+        };
         offset = batch.end();
         let entries = 0..batch.entries().len();
         stream.supply(0, "f".into(), Arc::new(batch), entries);
@@ -126,7 +153,9 @@ pub fn rows(data: &[u8]) {
 /// Statements, separated by semicolons, through the filter and the table definitions.
 pub fn statements(data: &[u8]) {
     static FORMAT: LazyLock<Format> = LazyLock::new(|| Sample::new(1).unwrap().format().clone());
-    let Some((&choice, script)) = data.split_first() else { return };
+    let Some((&choice, script)) = data.split_first() else {
+        return;
+    };
     let dialect = Dialect {
         sql_mode: [0, 1 << 2, 1 << 10, 1 << 20][usize::from(choice & 3)],
         collation: [45, 28, 13, 8][usize::from(choice >> 2 & 3)],
@@ -139,7 +168,12 @@ pub fn statements(data: &[u8]) {
         build::Stamp::unplaced(1, true).query(&mut event, b"shop", text);
         let event = Event::whole(&event, true).unwrap();
         assert_eq!(event.kind(), Kind::QUERY);
-        _ = schemas.apply(LogOffset { file: 1, offset }, "f", &Query::parse(event).unwrap(), &FORMAT);
+        _ = schemas.apply(
+            LogOffset { file: 1, offset },
+            "f",
+            &Query::parse(event).unwrap(),
+            &FORMAT,
+        );
     }
 }
 
@@ -150,9 +184,14 @@ pub fn mysql(data: &[u8]) {
     let mut input = BytesMut::from(data);
     while let Ok(Some(payload)) = packet::take(&mut input, &mut 0, 1 << 16) {
         _ = (Greeting::parse(&payload), Login::parse(&payload, u32::MAX));
-        _ = (reply::parse_row(&payload), reply::ServerError::parse(&payload));
+        _ = (
+            reply::parse_row(&payload),
+            reply::ServerError::parse(&payload),
+        );
         let from_text = String::from_utf8_lossy(&payload).parse::<GtidSet>().ok();
-        let requested = DumpRequest::parse(&payload).ok().and_then(|request| request.gtids);
+        let requested = DumpRequest::parse(&payload)
+            .ok()
+            .and_then(|request| request.gtids);
         for set in from_text.into_iter().chain(requested) {
             assert_eq!(set.to_string().parse(), Ok(set));
         }
@@ -165,16 +204,25 @@ pub fn canal(data: &[u8]) {
     while let Ok(Some(_)) = canal::Request::take(&mut input, 1 << 16) {}
 }
 
-/// Each file in `fuzz/findings` once made the target fail that its name begins with.
+/// Each file in `fuzz/findings` once failed the target that its name begins with.
 #[test]
 fn findings_stay_mended() {
-    let targets: [(&str, fn(&[u8])); 5] =
-        [("events", events), ("rows", rows), ("statements", statements), ("mysql", mysql), ("canal", canal)];
-    let findings = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/fuzz/findings")).unwrap();
-    for path in findings.map(|entry| entry.unwrap().path()) {
-        let name = path.file_name().unwrap().to_string_lossy();
-        let (_, target) = targets.iter().find(|(target, _)| name.starts_with(target)).unwrap();
-        println!("{name}");
-        target(&std::fs::read(&path).unwrap());
+    let root = std::path::Path::new(env!("CARGO_MANIFEST_DIR"));
+    let targets = [events, rows, statements, mysql, canal];
+    let names = ["events", "rows", "statements", "mysql", "canal"];
+    // A target that turned every input away would find nothing.
+    let binlog =
+        std::fs::read(root.join("tests/corpus/types/canal-mysql-8.4/binlog.000001")).unwrap();
+    let (format, mended) = mended_file(&binlog).unwrap();
+    assert!(binlog.ends_with(scan(&format, &mended, 0).unwrap().bytes()));
+    targets.iter().for_each(|target| target(&binlog));
+
+    for entry in std::fs::read_dir(root.join("fuzz/findings")).unwrap() {
+        let entry = entry.unwrap();
+        let name = entry.file_name().into_string().unwrap();
+        if let Some(index) = names.iter().position(|target| name.starts_with(target)) {
+            println!("{name}");
+            targets[index](&std::fs::read(entry.path()).unwrap());
+        }
     }
 }

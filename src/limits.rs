@@ -10,6 +10,9 @@ pub struct Limits {
     pub login_time: Duration,
     /// Connection attributes alone may take 64 KiB.
     pub login_packet_size: usize,
+    /// The text of a filter that a client sends, and the time to parse it.
+    pub client_filter_size: usize,
+    pub client_filter_time: Duration,
     /// MySQL itself allows 100.
     pub json_depth: usize,
     /// Of one event or value. No server writes a larger one.
@@ -20,6 +23,8 @@ const DEFAULT: Limits = Limits {
     connections: 4096,
     login_time: Duration::from_secs(10),
     login_packet_size: 72 << 10,
+    client_filter_size: 256 << 10,
+    client_filter_time: Duration::from_secs(5),
     json_depth: 128,
     decompressed_size: (1 << 30) + (1 << 16),
 };

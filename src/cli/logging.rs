@@ -5,7 +5,9 @@ use tracing_subscriber::fmt::format::debug_fn;
 
 /// `BINRELAY_LOG` overrides `level`.
 pub fn start(level: Level) {
-    let chosen = std::env::var("BINRELAY_LOG").ok().and_then(|it| it.parse().ok());
+    let chosen = std::env::var("BINRELAY_LOG")
+        .ok()
+        .and_then(|it| it.parse().ok());
     let one_line = debug_fn(|out, _, value| out.write_str(&printable(&format!("{value:?}"))));
     tracing_subscriber::fmt()
         .with_writer(std::io::stderr)

@@ -61,7 +61,7 @@ pub fn main() -> ExitCode {
     };
     outcome.unwrap_or_else(|error| {
         let lines: Vec<_> = error.to_string().lines().map(logging::printable).collect();
- _ = writeln!(std::io::stderr(), "error: {}", lines.join("\n  "));
+        _ = writeln!(std::io::stderr(), "error: {}", lines.join("\n  "));
         ExitCode::from(2)
     })
 }

@@ -17,6 +17,8 @@ pub fn limits(entry: &Entry<'_>) -> Result<Limits, ConfigError> {
         connections: number("connections", 1..=100_000)?.unwrap_or(defaults.connections),
         login_time: duration("login_time")?.unwrap_or(defaults.login_time),
         login_packet_size: size("login_packet_size")?.unwrap_or(defaults.login_packet_size),
+        client_filter_size: size("client_filter_size")?.unwrap_or(defaults.client_filter_size),
+        client_filter_time: duration("client_filter_time")?.unwrap_or(defaults.client_filter_time),
         // Documents are walked by recursion.
         json_depth: number("json_depth", 1..=1000)?.unwrap_or(defaults.json_depth),
         decompressed_size: size("decompressed_size")?.unwrap_or(defaults.decompressed_size),

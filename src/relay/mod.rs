@@ -233,6 +233,7 @@ fn catalog(
             index,
             source: subscription.source,
             password: subscription.password.clone(),
+            allow_remote_without_password: subscription.allow_remote_without_password,
             canal: Destination::new(subscription.canal.clone()),
             rules: subscription.rules.clone(),
             changes: Arc::clone(&subscription.changes),

@@ -64,6 +64,8 @@ pub struct SubscriptionSettings {
     pub source: usize,
     /// `None`: any password is accepted, from loopback only.
     pub password: Option<Password>,
+    /// Lifts that last condition.
+    pub allow_remote_without_password: bool,
     pub canal: DestinationSettings,
     pub rules: TableRules,
     pub changes: Arc<ChangeRules>,

@@ -56,6 +56,7 @@ pub struct ServedSubscription {
     /// An index into [`Catalog::sources`].
     pub source: usize,
     pub password: Option<Password>,
+    pub allow_remote_without_password: bool,
     pub canal: canal::Destination,
     pub rules: TableRules,
     pub changes: Arc<ChangeRules>,

@@ -83,11 +83,17 @@ impl super::ServedSubscription {
     ) -> Result<(), &'static str> {
         match &self.password {
             _ if self.has_sink => Err("it has a sink, so it accepts no login"),
-            None if peer.ip().to_canonical().is_loopback() => Ok(()),
-            None => Err("it has no password, so it accepts only loopback clients"),
+            None => admit_without_password(peer, self.allow_remote_without_password),
             Some(password) if is_proven(password) => Ok(()),
             Some(_) => Err("the password is wrong"),
         }
+    }
+}
+
+fn admit_without_password(peer: SocketAddr, allows_remote: bool) -> Result<(), &'static str> {
+    match allows_remote || peer.ip().to_canonical().is_loopback() {
+        true => Ok(()),
+        false => Err("it has no password; set one, or set allow_remote_without_password = true"),
     }
 }
 
@@ -113,6 +119,21 @@ mod tests {
 
     /// Of `canal`, as Canal's own sample configuration has it.
     const HASH: &str = "E3619321C1A937C46A0D8BD1DAC39F93B27D4458";
+
+    #[test]
+    fn only_loopback_needs_no_password_unless_that_is_allowed() {
+        for (peer, is_local) in [
+            ("127.0.0.9:1", true),
+            ("[::ffff:127.0.0.1]:1", true),
+            ("192.0.2.1:1", false),
+        ] {
+            assert_eq!(
+                admit_without_password(peer.parse().unwrap(), false).is_ok(),
+                is_local
+            );
+            assert!(admit_without_password(peer.parse().unwrap(), true).is_ok());
+        }
+    }
 
     #[test]
     fn a_hash_accepts_proofs_of_its_password_and_not_itself() {

@@ -102,7 +102,7 @@ def test_limits_before_login(lab):
 
 
 def test_names_and_values_stay_text(lab):
-    name, value = "../`; DROP DATABASE shop; --'\"\\\n\x1b[2J x", "\"}\n\x1b[2J\x9b\\"
+    name, value = "../`; DROP DATABASE shop; --'\"\\\n\x1b[2J x", '"}\n\x1b[2J\x9b\\'
     quoted = "`" + name.replace("`", "``") + "`"
     source = busy_source(lab)
     source.sql(f"CREATE TABLE shop.{quoted} ({quoted} TEXT)")

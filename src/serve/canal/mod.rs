@@ -24,7 +24,8 @@ use login::Credentials;
 use reader::Reader;
 
 const LOGIN_TRIES_MAX: usize = 8;
-const REQUEST_LEN_MAX: usize = 1 << 20;
+/// Beside a filter.
+const REQUEST_LEN_MAX: usize = 768 << 10;
 /// Unless the login names others.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(3600);
 /// A client that is silent or reads nothing for this long keeps no part of the log in memory.
@@ -106,7 +107,7 @@ impl Session {
 
     async fn serve(mut self, link: &mut Link) -> Result<std::convert::Infallible, Ended> {
         loop {
-            let request = link.receive(REQUEST_LEN_MAX);
+            let request = link.receive(REQUEST_LEN_MAX + limits::get().client_filter_size);
             let reply = match self.wait_for_client(self.read_timeout, request).await? {
                 Request::Order(verb, order) => {
                     // A get may wait for ever, so it must notice that nobody is left to answer.

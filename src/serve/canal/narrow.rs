@@ -6,11 +6,10 @@ use std::time::{Duration, Instant};
 
 use crate::filter::{RuleKind, TableFilter, TableRules};
 use crate::protocol::canal::Refusal;
-use crate::runtime;
+use crate::{limits, runtime};
 
-const FILTER_LEN_MAX: usize = 256 << 10;
 const AUTOMATON_BYTES_MAX: usize = 16 << 20;
-const PARSE_TIME_MAX: Duration = Duration::from_secs(5);
+
 const TURN_POLL: Duration = Duration::from_millis(2);
 
 pub struct Narrowing {
@@ -20,9 +19,10 @@ pub struct Narrowing {
 }
 
 pub async fn compile(text: String) -> Result<Narrowing, Refusal> {
-    if text.len() > FILTER_LEN_MAX {
+    let len_max = limits::get().client_filter_size;
+    if text.len() > len_max {
         return Err(Refusal::new(format_args!(
-            "the filter is longer than {FILTER_LEN_MAX} bytes; put it in the subscription instead"
+            "the filter is longer than {len_max} bytes; put it in the subscription, or raise `client_filter_size`"
         )));
     }
     let rules = including(&text);
@@ -42,11 +42,12 @@ fn including(patterns: &str) -> TableRules {
 
 fn build(rules: TableRules) -> Result<Arc<TableFilter>, Refusal> {
     let (started, kind) = (Instant::now(), RuleKind::Include);
+    let time_max = limits::get().client_filter_time;
     for pattern in rules.include.iter().flat_map(|list| kind.split(list)) {
         kind.check(pattern).map_err(Refusal::new)?;
-        if started.elapsed() > PARSE_TIME_MAX {
+        if started.elapsed() > time_max {
             return Err(Refusal::new(format_args!(
-                "the filter takes over {PARSE_TIME_MAX:?} to read; use fewer or simpler patterns"
+                "the filter takes over {time_max:?} to read; use simpler patterns, or raise `client_filter_time`"
             )));
         }
     }
