@@ -7,7 +7,7 @@ use super::{float, put_base64, put_date, put_datetime, put_decimal, put_i64, put
 use crate::binlog::Malformed;
 use crate::binlog::reader::Reader;
 use crate::binlog::value::decimal::Decimal;
-use crate::binlog::value::json::{Budget, INVALID, Json, TOO_DEEP};
+use crate::binlog::value::json::{Budget, Json, TOO_DEEP};
 use crate::binlog::value::temporal::{self, Time};
 
 /// The bytes that fill one line of the server's base64.
