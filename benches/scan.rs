@@ -13,9 +13,10 @@ const BATCH_LEN: usize = 256 << 10;
 
 fn frame_with_peer(file: &[u8]) -> usize {
     let events = BinlogFile::new(BinlogVersion::Version4, file).unwrap();
-    events
-        .map(|event| std::hint::black_box(event.unwrap()))
-        .count()
+    events.fold(0, |count, event| {
+        std::hint::black_box(event.unwrap());
+        count + 1
+    })
 }
 
 fn scan(criterion: &mut Criterion) {

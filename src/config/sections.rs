@@ -252,7 +252,9 @@ fn subscription(
     )
     .map_err(|message| section.get("source").unwrap_or(entry).error(message))?;
     Ok(SubscriptionSettings {
-        allow_remote_without_password: section.read("allow_remote_without_password", Entry::flag)?.unwrap_or(false),
+        allow_remote_without_password: section
+            .read("allow_remote_without_password", Entry::flag)?
+            .unwrap_or(false),
         name: entry.key.to_owned(),
         source,
         password: access::password(&section)?,

@@ -85,7 +85,7 @@ fn errors_give_the_line_and_the_remedy_but_no_password() {
     for (added, line, expected) in [
         ("retain_sise = '1 GiB'", 3, "did you mean `retain_size`?"),
         ("# a\r# b", 3, "LF or CRLF"),
-        ("zzz = 1", 3, "use one of: url, start"),
+        ("zzz = 1", 3, "use one of: url, standby"),
         ("data_dir = 'x'", 3, "belongs above the first section"),
         (
             "url = 'mysql://u:hunter2@db'",

@@ -38,11 +38,15 @@ pub struct Arrival {
     pub seat: Arc<()>,
 }
 
+/// Each connection holds a clone of this, which the doors' own clones do not add to.
+#[derive(Default)]
+struct Seats(Arc<()>);
+
 /// The way into one core.
 #[derive(Clone)]
 pub struct Door {
     arrivals: Postbox<Arrival>,
-    seats: Arc<Arc<()>>,
+    seats: Arc<Seats>,
 }
 
 impl Door {
@@ -58,7 +62,7 @@ impl Door {
     }
 
     fn connections(&self) -> usize {
-        Arc::strong_count(&*self.seats) - 1
+        Arc::strong_count(&self.seats.0) - 1
     }
 }
 
@@ -120,7 +124,7 @@ fn accept(listener: &TcpListener, port: Port, doors: &[Door]) {
                     stream,
                     peer,
                     port,
-                    seat: Arc::clone(&*door.seats),
+                    seat: Arc::clone(&door.seats.0),
                 };
                 door.arrivals
                     .post(arrival)

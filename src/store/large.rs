@@ -13,7 +13,10 @@ pub const LARGE_LEN_MIN: usize = 4 << 20;
 /// How long to wait for the previous large event to be let go.
 const PATIENCE: Duration = Duration::from_millis(500);
 
-static LATEST: Mutex<Option<(PathBuf, u64, Weak<Vec<u8>>)>> = Mutex::new(None);
+/// A file, an offset in it, and the event there for as long as anybody holds it.
+type Remembered = (PathBuf, u64, Weak<Vec<u8>>);
+
+static LATEST: Mutex<Option<Remembered>> = Mutex::new(None);
 
 struct Shared(Arc<Vec<u8>>);
 

@@ -178,7 +178,8 @@ async fn start<'a>(
         }
     }
     let is_inside = searched.is_none() && request.offset > position.offset;
-    if !at_event && !(is_inside && reader.counts_bytes) {
+    let may_resume_there = at_event || (is_inside && reader.counts_bytes);
+    if !may_resume_there {
         return Err(DumpError::Fatal(format!(
             "no event starts at {}:{}; the last transaction before it starts at {position}",
             file.name, request.offset
