@@ -119,6 +119,7 @@ def test_names_and_values_stay_text(lab):
 
     assert changes.rows(changes.flat(*source.binlogs()), name) == [("INSERT", {name: value})]
     assert changes.lines(changes.tail("--format", "debezium-json", *source.binlogs()))
+    relay.stop()
     shown = process.run([binary(), "schema", "show", "-c", relay.config_file, "--at", f"{start.file}:{start.offset}"])
     for text in (relay.log_text(), changes.tail("--format", "text", *source.binlogs()).decode(), shown):
         assert "DROP DATABASE" in text
