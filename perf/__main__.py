@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Callable
 
-from perf import kafka, readers, scan, tail
+from perf import growth, kafka, readers, scan, tail
 from perf.report import Comparison, table
 
 MEASUREMENTS: dict[str, Callable[[int], list[Comparison]]] = {
@@ -11,6 +11,7 @@ MEASUREMENTS: dict[str, Callable[[int], list[Comparison]]] = {
     "readers": readers.measure,
     "tail": tail.measure,
     "kafka": kafka.measure,
+    "growth": growth.measure,
 }
 
 

@@ -41,13 +41,13 @@ def _serve(login: Endpoint, pid: int, at_once: int) -> tuple[int, float]:
     """The bytes that all readers received, and the CPU seconds that the server spent."""
     before = cpu_seconds(pid)
     with ThreadPoolExecutor(at_once) as threads:
-        received = sum(threads.map(_read, [login] * READERS))
+        received = sum(threads.map(read, [login] * READERS))
     # Let the server finish with the closed connections.
     time.sleep(0.1)
     return received, cpu_seconds(pid) - before
 
 
-def _read(login: Endpoint) -> int:
+def read(login: Endpoint) -> int:
     """Dumps from the first file to the end without parsing, so that the reader costs little."""
     with socket.create_connection((HOST, login.port)) as stream:
         connection = login.connect(defer_connect=True)

@@ -181,7 +181,10 @@ impl History {
         } else {
             self.wanted.remove(name);
         }
-        let lines = self.tables.entry(key(name)).or_default();
+        let lines = self
+            .tables
+            .entry(key(name))
+            .or_insert_with(|| Vec::with_capacity(1));
         match lines.iter_mut().find(|line| line.name == *name) {
             Some(line) => line.versions.push(version),
             None => lines.push(Line {

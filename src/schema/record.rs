@@ -2,7 +2,6 @@
 //!
 //! These types are a file format. Fields and variants may be added, never changed.
 
-use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
@@ -188,7 +187,7 @@ impl History {
                     }
                     // The log's definition has the author's spelling.
                     let same = known.table().filter(|known| has_same_rows(known, &table));
-                    State::Defined(same.cloned().unwrap_or_else(|| Arc::new(table)))
+                    State::Defined(same.cloned().unwrap_or_else(|| table.into_shared()))
                 }
                 Err(cause) => unknown(&format!(
                     "the source's CREATE TABLE could not be followed, since {cause}"

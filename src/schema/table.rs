@@ -70,6 +70,12 @@ impl Column {
 }
 
 impl Table {
+    /// For the history, without room to grow: a source may have 100,000 tables.
+    pub(super) fn into_shared(mut self) -> std::sync::Arc<Self> {
+        self.columns.shrink_to_fit();
+        self.indexes.shrink_to_fit();
+        self.into()
+    }
     /// A table with no columns yet.
     pub fn new(name: TableName) -> Self {
         Self {

@@ -8,7 +8,7 @@ from urllib.parse import quote
 import pymysql
 import pytest
 
-from e2e import changes
+from e2e import canal_wire, changes
 from e2e.common import assert_same_files, busy_source
 from harness import certificate, events, process
 from harness.endpoint import Endpoint
@@ -127,3 +127,22 @@ def test_names_and_values_stay_text(lab):
     assert all(line[:4].isdigit() for line in relay.log_text().splitlines())
     assert not [path for path in lab.folder.rglob("*") if "DROP" in path.name]
     assert "shop.orders" in source.contents()
+
+
+@pytest.mark.parametrize(
+    ("key", "limit", "value"),
+    [("json_depth", 3, "'[[[[1]]]]'"), ("decompressed_size", "64 KiB", "JSON_QUOTE(REPEAT('x', 100000))")],
+)
+def test_limits_on_values_stop_the_change_stream_and_name_their_key(lab, key, limit, value):
+    source = lab.server()
+    source.set_global(binlog_transaction_compression=1)
+    source.sql("CREATE DATABASE shop; CREATE TABLE shop.t (id INT, document JSON)")
+    relay = canal_wire.started_relay(lab, source)
+    relay.config["limits"] = {key: limit, "client_filter_size": "1 KiB"}
+    relay.restart()
+    source.sql(f"INSERT INTO shop.t VALUES (1, '[[1]]'); INSERT INTO shop.t VALUES (2, {value})")
+    relay.wait_for(source)
+    client = canal_wire.subscribed(relay)
+    assert "client_filter_size" in client.subscribe("x" * 2000).message
+    assert client.take(3)[:3] == canal_wire.transaction("shop.t:1")
+    assert f"`{key}` in [limits]" in client.error().message

@@ -17,7 +17,9 @@ TABLES = ("shop.t", "shop.u", "hr.t")
 
 def write(source, keys):
     """Each transaction changes two of the tables."""
-    statements = (f"INSERT INTO {TABLES[key % 3]} VALUES ({key}, CONCAT('é', LEFT(SHA2({key}, 256), 32)));" for key in keys)
+    statements = (
+        f"INSERT INTO {TABLES[key % 3]} VALUES ({key}, CONCAT('é', LEFT(SHA2({key}, 256), 32)));" for key in keys
+    )
     source.sql(";".join(f"BEGIN; {first} {next(statements)} COMMIT" for first in statements))
 
 

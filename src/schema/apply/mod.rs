@@ -45,6 +45,7 @@ impl History {
         };
         statements.into_iter().for_each(|ddl| step.apply(ddl));
         if !step.changes.is_empty() {
+            step.changes.shrink_to_fit();
             step.history.changes.insert(at, step.changes);
         }
     }
@@ -139,7 +140,7 @@ impl Step<'_> {
                     ..Table::new(name.clone())
                 };
                 match define::altered(&empty, &clauses, charset, self.session) {
-                    Ok(table) => State::Defined(table.into()),
+                    Ok(table) => State::Defined(table.into_shared()),
                     Err(cause) => self.not_understood(&cause, Lineage::default()),
                 }
             }
