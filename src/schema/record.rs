@@ -2,7 +2,6 @@
 //!
 //! These types are a file format. Fields and variants may be added, never changed.
 
-
 use serde::{Deserialize, Serialize};
 
 use super::history::{Database, History, Lookup, NOW, Origin, State, Version};
