@@ -71,6 +71,9 @@ impl<'a> Payload<'a> {
         }
         let bytes = bytes::Bytes::from(bytes);
         let batch = self.scanner.scan(&bytes).map_err(|bad| bad.cause)?;
+        for entry in batch.entries() {
+            check_size(batch.event(entry).len() as u64)?;
+        }
         self.partial_event = bytes[batch.bytes().len()..].to_vec();
         Ok(Some(batch))
     }
