@@ -111,7 +111,7 @@ def test_names_and_values_stay_text(lab):
     relay = lab.relay(source, {"orders": {"exclude": r"shop\.orders.*"}}, start="latest")
     start = source.position()
     with source.root.connect() as connection, connection.cursor() as cursor:
-        cursor.execute(f"INSERT INTO shop.{quoted} VALUES (%s)", value)
+        cursor.execute(f"INSERT INTO shop.{quoted} VALUES (%s)", (value,))
     source.sql(f"RENAME TABLE shop.{quoted} TO shop.orders2")
     relay.wait_for(source)
     with pytest.raises(pymysql.Error, match="is renamed"):
