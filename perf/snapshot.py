@@ -1,6 +1,7 @@
 """Snapshots of sysbench tables whose binlog is purged, beside dump tools and Debezium."""
 
 import functools
+import os
 import shlex
 import threading
 import time
@@ -25,6 +26,8 @@ TABLE_ROWS = 500_000
 MEBIBYTES_MAX = 256
 _OPTIONS = {"innodb-buffer-pool-size": "1G", "innodb-redo-log-capacity": "1G"}
 _DEADLINE = 3600
+# A target that never syncs is written back in bursts, which stall it and all else on that disk for a second or two.
+_MEMORY = Path("/dev/shm")
 
 # Copies the source into the target.
 _Side = Callable[[Lab, Server, Server], object]
@@ -57,7 +60,7 @@ def measure(rounds: int) -> Iterator[Comparison]:
         # It is first by name, so it is copied before the others.
         source.sql("CREATE TABLE sbtest.beat (id INT PRIMARY KEY, sent DOUBLE); INSERT INTO sbtest.beat VALUES (1, 0)")
         for _ in range(rounds):
-            _seconds(functools.partial(_mirror_with_writer, lag=lag), source)
+            _seconds(functools.partial(_mirror_with_writer, lag=lag), source, _MEMORY)
         yield lag
 
 
@@ -93,9 +96,11 @@ def _large_rows_source(lab: Lab) -> Server:
     return source
 
 
-def _seconds(side: _Side, source: Server) -> float:
-    with Lab() as lab:
+def _seconds(side: _Side, source: Server, target_parent: Path | None = None) -> float:
+    with Lab(parent=target_parent) as lab:
         target = lab.server(loads.VERSION, options=_OPTIONS)
+        # Otherwise this side would wait for what the one before has written.
+        os.sync()
         start = time.monotonic()
         side(lab, source, target)
         seconds = time.monotonic() - start

@@ -46,10 +46,11 @@ class Pool:
 
 
 class Lab(contextlib.AbstractContextManager["Lab"]):
-    """Everything that it makes ends with it. Its relays run on `driver`."""
+    """Everything that it makes ends with it. Its relays run on `driver`, and its servers' files are in `parent`."""
 
-    def __init__(self, driver: str = "io_uring", pool: Pool | None = None) -> None:
+    def __init__(self, driver: str = "io_uring", pool: Pool | None = None, parent: Path | None = None) -> None:
         self.driver = driver
+        self._parent = parent
         self.directory = _temporary_directory()
         self._pool = pool
         self._servers: list[Server] = []
@@ -74,7 +75,7 @@ class Lab(contextlib.AbstractContextManager["Lab"]):
         """
         pool = self._pool if shared and not options else None
         reused = pool.take(version) if pool else None
-        server = reused or Server(version, _temporary_directory(), options)
+        server = reused or Server(version, _temporary_directory(self._parent), options)
         self._servers.append(server)
         if pool:
             self._shared.append(server)
@@ -171,5 +172,5 @@ class Lab(contextlib.AbstractContextManager["Lab"]):
         self.close(reuse=failure is None)
 
 
-def _temporary_directory() -> Path:
-    return Path(tempfile.mkdtemp(prefix="binrelay-"))
+def _temporary_directory(parent: Path | None = None) -> Path:
+    return Path(tempfile.mkdtemp(dir=parent, prefix="binrelay-"))

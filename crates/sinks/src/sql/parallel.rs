@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use binlog::format::FormatDescription;
 use binlog::rows::Operation;
+use cdc::change::CopyState;
 use futures_util::future::{join_all, try_join_all};
 use tokio::sync::Mutex;
 
@@ -109,7 +110,7 @@ async fn commit(
     part: &[&PendingRow],
     main: &Mutex<&mut Target>,
 ) -> Result<bool, SinkError> {
-    let mut outcome = writer.try_in_transaction(part.iter().copied()).await;
+    let mut outcome = write_part(writer, part).await;
     // Fencing: check that the main session still holds the checkpoint's lock, now that the rows are
     // locked. A delayed COMMIT then cannot overwrite what a later session writes.
     if let Ok(true) = outcome
@@ -124,6 +125,24 @@ async fn commit(
     writer.is_open = false;
     let ended = writer.target.run(end).await;
     outcome.and_then(|it| Ok(ended.map(|()| it)?))
+}
+
+/// Events cost a mirror much less than upserts, but it refuses them if it has any of the rows.
+async fn write_part(writer: &mut RowWriter, part: &[&PendingRow]) -> Result<bool, SinkError> {
+    let binding = &part[0].binding;
+    let as_event = |row: &&'_ PendingRow| -> Option<_> { row.change.as_ref().ok()?.logged.clone() };
+    if binding.copy_state == CopyState::Incomplete
+        && !binding.refuses_events.get()
+        && let Some(rows) = part.iter().map(as_event).collect::<Option<Vec<_>>>()
+    {
+        writer.begin().await?;
+        match writer.insert_events(binding, &rows).await {
+            Ok(()) => return Ok(true),
+            Err(TargetError::Transient(cause)) => return Err(SinkError::Transient(cause)),
+            Err(_) => writer.target.run("ROLLBACK; BEGIN").await?,
+        }
+    }
+    writer.try_in_transaction(part.iter().copied()).await
 }
 
 async fn connect(

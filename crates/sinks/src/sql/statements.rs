@@ -13,6 +13,8 @@ const ROWS_MAX: usize = 256;
 const PARAMS_MAX: usize = 8192;
 /// Well below the smallest default of `max_allowed_packet`.
 const LEN_MAX: usize = 1 << 20;
+/// mysql_async pools 128 buffers, and each grows to the longest statement text.
+const EVENTS_LEN_MAX: usize = 256 << 10;
 
 /// How many of `items` go into the next statement. At least one.
 pub(crate) fn next_count(
@@ -21,13 +23,7 @@ pub(crate) fn next_count(
     items: &[StatementRow<'_>],
 ) -> usize {
     if items[0].logged.is_some() {
-        let mut len = 0;
-        let fits = |item: &&StatementRow<'_>| {
-            len += item.logged.map_or(0, LoggedRow::size)
-                + binding.events.as_ref().map_or(0, EventTable::overhead);
-            len <= LEN_MAX
-        };
-        return items.iter().take_while(fits).count().max(1);
+        return event_count(binding, items.iter().map_while(|it| it.logged));
     }
     let is_shared = operation != Operation::Update
         || binding.flavor == SqlDialect::Postgres
@@ -42,6 +38,19 @@ pub(crate) fn next_count(
     let rows_max = ROWS_MAX.min(PARAMS_MAX / width.max(1));
     let count = items.iter().take(rows_max).take_while(fits).count();
     1 << (count.max(1).ilog2() & !1)
+}
+
+/// How many of `rows` go into the next BINLOG statement. At least one.
+pub(super) fn event_count<'r>(
+    binding: &TableBinding,
+    rows: impl Iterator<Item = &'r LoggedRow>,
+) -> usize {
+    let (overhead, mut len) = (binding.events.as_ref().map_or(0, EventTable::overhead), 0);
+    let fits = |row: &&LoggedRow| {
+        len += row.size() + overhead;
+        len <= EVENTS_LEN_MAX
+    };
+    rows.take_while(fits).count().max(1)
 }
 
 /// Returns `None` for an update that sets no target column. Several items require a unique key.

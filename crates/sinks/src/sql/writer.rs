@@ -170,6 +170,23 @@ impl RowWriter {
         Ok(has_found)
     }
 
+    /// Inserts a snapshot's rows, whose parents may not be copied yet.
+    pub(super) async fn insert_events(
+        &mut self,
+        binding: &TableBinding,
+        rows: &[LoggedRow],
+    ) -> Result<(), TargetError> {
+        let _waiting = self.context.waiting_on(&binding.name);
+        self.target.check_foreign_keys(false).await?;
+        let mut rest = &Vec::from_iter(rows)[..];
+        while !rest.is_empty() {
+            let some;
+            (some, rest) = rest.split_at(statements::event_count(binding, rest.iter().copied()));
+            self.run_events(binding, some, None).await?;
+        }
+        Ok(())
+    }
+
     async fn run_events(
         &mut self,
         binding: &TableBinding,
