@@ -14,16 +14,17 @@ use cdc::memory::{MEMORY, MemoryUse, Reservation};
 use crossbeam::queue::SegQueue;
 
 use super::ScanPoint;
+use super::direct::DirectReaders;
 use crate::runtime::{self, BlockingPool, LocalNotify, PanicGuard, Receiver, Sender};
-use crate::store::{LARGE_LEN_MIN, Log, LogFile, StoreError};
+use crate::store::{Cached, LARGE_LEN_MIN, Log, LogFile, StoreError};
 
 /// A core that falls this many batches behind reads the older ones from disk.
 const QUEUE_LEN: usize = 64;
 /// How often a core without readers drains its queue. In between, ingest does not have to wake it.
 const IDLE_DRAIN_INTERVAL: Duration = Duration::from_millis(10);
 
-/// After this long without a reader, a core stops caching batches, so that ingest can reuse their
-/// memory.
+/// After this long without a reader, a core gets no more batches, so that ingest can reuse their
+/// memory. It then drains its queue only this often.
 const IDLE_TIME_MAX: Duration = Duration::from_secs(2);
 
 /// A reader that is more batches behind than this is catching up, and gives no latency samples.
@@ -79,14 +80,21 @@ pub(crate) struct Publisher {
 
 /// Adds queues to a [`Publisher`] from another thread.
 #[derive(Clone, Default)]
-pub(crate) struct Subscriber(Arc<SegQueue<Sender<LogUpdate>>>);
+pub(crate) struct Subscriber {
+    new_queues: Arc<SegQueue<Sender<LogUpdate>>>,
+    direct_readers: Arc<DirectReaders>,
+}
 
 impl Subscriber {
     /// A new queue, for one [`BatchCache`].
     pub(crate) fn subscribe(&self) -> Receiver<LogUpdate> {
         let (sender, receiver) = runtime::channel(QUEUE_LEN);
-        self.0.push(sender);
+        self.new_queues.push(sender);
         receiver
+    }
+
+    pub(crate) fn direct_readers(&self) -> &Arc<DirectReaders> {
+        &self.direct_readers
     }
 }
 
@@ -97,7 +105,7 @@ impl Publisher {
 
     /// The log must have been written first: a queue that joins later finds `head` there.
     pub(crate) fn publish(&mut self, head: LogOffset, batch: Option<Batch>) {
-        (self.queues).extend(std::iter::from_fn(|| self.subscriber.0.pop()));
+        (self.queues).extend(std::iter::from_fn(|| self.subscriber.new_queues.pop()));
         self.queues.retain(|queue| !queue.is_closed());
         let batch = batch.filter(|batch| batch.bytes().len() < LARGE_LEN_MIN);
         let update = LogUpdate {
@@ -107,7 +115,12 @@ impl Publisher {
             generation: self.generation,
             arrived: Instant::now(),
         };
-        (self.queues.iter()).for_each(|queue| queue.send_evicting(update.clone()));
+        for queue in &self.queues {
+            let batch = update.batch.as_ref().filter(|_| !queue.is_idle()).cloned();
+            queue.send_evicting(LogUpdate { batch, ..update });
+        }
+        let batch = update.batch.as_ref().map(|it| &*it.batch);
+        (self.subscriber.direct_readers).publish(head, batch, update.arrived);
     }
 
     pub(crate) fn invalidate_unfinished(&mut self) {
@@ -132,6 +145,11 @@ impl CachedBatch {
             batch,
             reservation: Arc::new(reservation),
         }
+    }
+
+    #[inline]
+    fn holds(&self, at: LogOffset) -> bool {
+        self.file == at.file && (self.batch.start()..self.batch.end()).contains(&at.offset)
     }
 }
 
@@ -236,12 +254,19 @@ impl BatchCache {
             if was_wanted {
                 self.last_wanted.set(Some(first.arrived));
             }
+            let is_idle = !self.had_readers_before(first.arrived);
+            self.updates.set_idle(is_idle);
             self.apply(first);
             self.drain_queue();
             self.moved.notify();
             if !was_wanted {
                 self.demand.set(Demand::Sleeping);
-                runtime::select(self.woken.wait(), sleep(IDLE_DRAIN_INTERVAL)).await;
+                let interval = if is_idle {
+                    IDLE_TIME_MAX
+                } else {
+                    IDLE_DRAIN_INTERVAL
+                };
+                runtime::select(self.woken.wait(), sleep(interval)).await;
                 if self.demand.get() == Demand::Sleeping {
                     self.demand.set(Demand::Unwanted);
                 }
@@ -270,12 +295,16 @@ impl BatchCache {
             }
             arrivals.push_back((previous, update.arrived));
         }
-        let is_recent = |wanted| update.arrived.saturating_duration_since(wanted) < IDLE_TIME_MAX;
         let has_readers =
-            self.demand.get() == Demand::Wanted || self.last_wanted.get().is_some_and(is_recent);
+            self.demand.get() == Demand::Wanted || self.had_readers_before(update.arrived);
         if let Some(batch) = update.batch.filter(|_| has_readers) {
             self.live.borrow_mut().push(batch);
         }
+    }
+
+    fn had_readers_before(&self, time: Instant) -> bool {
+        let is_recent = |wanted| time.saturating_duration_since(wanted) < IDLE_TIME_MAX;
+        self.last_wanted.get().is_some_and(is_recent)
     }
 
     pub(crate) fn log(&self) -> &Arc<Log> {
@@ -293,6 +322,7 @@ impl BatchCache {
 
     #[cold]
     fn wake_up(&self) {
+        self.updates.set_idle(false);
         self.drain_queue();
         self.woken.notify();
         self.moved.notify();
@@ -350,10 +380,15 @@ impl BatchCache {
     }
 
     pub(super) fn find(&self, at: LogOffset) -> Option<Arc<Batch>> {
-        let holds = |CachedBatch { file, batch, .. }: &&CachedBatch| {
-            *file == at.file && (batch.start()..batch.end()).contains(&at.offset)
-        };
-        let (live, reread) = (self.live.borrow(), self.reread.borrow());
+        self.find_live(at).or_else(|| {
+            let reread = self.reread.borrow();
+            let found = reread.batches.iter().rfind(|it| it.holds(at));
+            found.map(|it| Arc::clone(&it.batch))
+        })
+    }
+
+    pub(super) fn find_live(&self, at: LogOffset) -> Option<Arc<Batch>> {
+        let (live, holds) = (self.live.borrow(), |it: &&CachedBatch| it.holds(at));
         let search = || {
             let is_earlier = |it: &CachedBatch| (it.file, it.batch.end()) <= (at.file, at.offset);
             live.batches
@@ -363,8 +398,16 @@ impl BatchCache {
         // A live reader wants the newest, and a search would touch cold memory.
         (live.batches.back().filter(holds))
             .or_else(search)
-            .or_else(|| reread.batches.iter().rfind(holds))
             .map(|it| Arc::clone(&it.batch))
+    }
+
+    /// Drops the batch from disk that holds `at`.
+    pub(super) fn release(&self, at: LogOffset) {
+        let reread = &mut *self.reread.borrow_mut();
+        let index = reread.batches.iter().rposition(|it| it.holds(at));
+        if let Some(released) = index.and_then(|it| reread.batches.remove(it)) {
+            reread.bytes -= released.reservation.bytes();
+        }
     }
 
     fn keep_reread(&self, file: u64, batch: &Arc<Batch>) {
@@ -382,15 +425,43 @@ impl BatchCache {
         batch
     }
 
-    /// Reads the batch at `anchor`; `None` if another reader has just cached it.
+    fn save_index(&self, file: &LogFile, batch: &Batch) {
+        let (indexes, at) = (&self.log.batch_indexes, file.at(batch.start()));
+        let Some(index) = batch.save_index() else {
+            return;
+        };
+        let mut memory = MEMORY.reservation(MemoryUse::BatchIndexes);
+        while !memory.try_grow(index.memory_size()) {
+            if !indexes.evict_before(at) {
+                return;
+            }
+        }
+        indexes.insert((at, batch.end()), Arc::new((index, memory)));
+    }
+
+    /// Reads the batch that holds `offset`, or else the one at `scan_point`, up to `limit`. `None` if
+    /// another reader has just cached it. With `shares_index`, others need not scan it again.
     pub(super) async fn load(
         &self,
-        file: &Arc<LogFile>,
+        (file, offset): (&Arc<LogFile>, u64),
         scan_point: &ScanPoint,
-        limit: u64,
+        (limit, shares_index): (u64, bool),
     ) -> Result<Option<Arc<Batch>>, StoreError> {
         let at = file.at(scan_point.offset);
-        if let Some(batch) = self.read_cached(file, scan_point, limit).map(Arc::new) {
+        let cached = match self.log.batch_indexes.find(file.at(offset)) {
+            Cached::Found(saved) => {
+                let (index, _) = &*saved;
+                (file.read_cached(index.range())).and_then(|bytes| index.restore(bytes))
+            }
+            Cached::MissingUntil(next) => {
+                let batch = self.read_cached(file, scan_point, limit.min(next));
+                if let Some(batch) = batch.as_ref().filter(|_| shares_index) {
+                    self.save_index(file, batch);
+                }
+                batch
+            }
+        };
+        if let Some(batch) = cached.map(Arc::new) {
             self.keep_reread(at.file, &batch);
             return Ok(Some(batch));
         }

@@ -4,13 +4,14 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use binlog::position::LogOffset;
+use cdc::change::parallel::{EncoderFactory, ParallelStep, ParallelStream};
 use cdc::change::{self, Change, ChangeStream, ResumeToken, StreamConfig, StreamError};
 use cdc::filter::TableRules;
 use cdc::schema::{NOW, SchemaHistory};
 
 use super::snapshot_queue::Upcoming;
 use super::snapshot_reader::SnapshotReader;
-use super::{BatchCache, LogReader, LogStep, ScanPoint, SnapshotQueue};
+use super::{BatchCache, CatchUp, LogReader, LogStep, ScanPoint, SnapshotQueue};
 use crate::runtime;
 use crate::store::{LogFile, StoreError};
 
@@ -26,6 +27,8 @@ pub(crate) enum ChangeError {
 pub(crate) enum ChangeStep {
     /// [`ChangeReader::change`] has the next change.
     Change,
+    /// [`ParallelStream::encoded`] has the next changes. Only after [`ChangeReader::set_encoders`].
+    Encoded,
     /// A batch or a step of decompression is finished. The caller should flush its output and
     /// yield.
     Pause,
@@ -42,7 +45,7 @@ pub(crate) struct ChangeReader {
 
 /// A [`ChangeReader`] without its batch cache, which can move to another thread.
 pub(crate) struct DetachedChangeReader {
-    place: (Arc<LogFile>, u64, ScanPoint),
+    place: (Arc<LogFile>, u64, ScanPoint, Option<CatchUp>),
     state: Box<ReaderState>,
 }
 
@@ -56,7 +59,7 @@ pub(crate) enum WaitCondition {
 
 struct ReaderState {
     file_name: Arc<str>,
-    stream: ChangeStream,
+    stream: ParallelStream,
     has_paused: bool,
     /// As in [`WaitCondition::Schema`].
     awaited_schema: Option<u64>,
@@ -86,7 +89,7 @@ impl ChangeReader {
         let state = Box::new(ReaderState {
             file_name: position.file.name.as_str().into(),
             unchecked: Some(setup.schemas.clone()),
-            stream: ChangeStream::new(setup, start, position.executed),
+            stream: ParallelStream::new(ChangeStream::new(setup, start, position.executed)),
             has_paused: true,
             awaited_schema: None,
             snapshots: None,
@@ -109,9 +112,14 @@ impl ChangeReader {
         let (mut snapshots, start) =
             SnapshotReader::new(queue, setup.schemas.clone(), rules, start);
         let mut reader = Self::open(batch_cache, setup, start).await?;
-        snapshots.load_plan(&mut reader.state.stream)?;
+        snapshots.load_plan(reader.state.stream.main())?;
         reader.state.snapshots = Some(snapshots);
         Ok(reader)
+    }
+
+    /// Lets other threads encode a backlog, up to `limit`.
+    pub(crate) fn set_encoders(&mut self, new_encoder: EncoderFactory, limit: LogOffset) {
+        (self.state.stream).set_encoders(super::encoder_threads(), new_encoder, limit);
     }
 
     pub(crate) fn detach(self) -> DetachedChangeReader {
@@ -120,6 +128,7 @@ impl ChangeReader {
                 self.log_reader.file,
                 self.log_reader.offset,
                 self.log_reader.scan_point,
+                self.log_reader.catch_up,
             ),
             state: self.state,
         }
@@ -128,11 +137,13 @@ impl ChangeReader {
     /// Never waits for the source, though it may for the disk. Cancel safe.
     pub(crate) async fn advance(&mut self) -> Result<ChangeStep, ChangeError> {
         loop {
-            let Some(step) = self.state.stream.advance_or_pause()? else {
-                self.state.awaited_schema = None;
-                return Ok(ChangeStep::Pause);
-            };
+            let step = self.state.stream.advance()?;
             let awaited_schema = self.state.awaited_schema.take();
+            let step = match step {
+                ParallelStep::Encoded => return Ok(ChangeStep::Encoded),
+                ParallelStep::Pause => return Ok(ChangeStep::Pause),
+                ParallelStep::Stream(step) => step,
+            };
             match step {
                 change::StreamStep::Change => return Ok(ChangeStep::Change),
                 change::StreamStep::Wait => {
@@ -149,6 +160,9 @@ impl ChangeReader {
                     return Ok(ChangeStep::Pause);
                 }
                 change::StreamStep::ReadFrom(at) if at != self.log_reader.position() => {
+                    if self.state.stream.drain() {
+                        continue;
+                    }
                     let file = file_of(&self.log_reader.batch_cache, at)?;
                     self.state.file_name = file.name.as_str().into();
                     self.log_reader =
@@ -156,7 +170,12 @@ impl ChangeReader {
                 }
                 change::StreamStep::ReadFrom(_) | change::StreamStep::Read => {}
             }
-            if !self.read().await? {
+            let has_read = self.read().await;
+            // The read is tried again after the changes before it.
+            if !matches!(has_read, Ok(true)) && self.state.stream.drain() {
+                continue;
+            }
+            if !has_read? {
                 if self
                     .state
                     .unchecked
@@ -180,10 +199,10 @@ impl ChangeReader {
             }
             let mut limit = NOW;
             if let Some(snapshots) = &mut state.snapshots {
-                match snapshots.upcoming(&mut state.stream, position)? {
+                match snapshots.upcoming(state.stream.main(), position)? {
                     Upcoming::Entry(queued) if queued.entry.at <= position => {
                         let log = self.log_reader.batch_cache.log();
-                        Box::pin(snapshots.supply(&mut state.stream, log, queued)).await?;
+                        Box::pin(snapshots.supply(state.stream.main(), log, queued)).await?;
                         state.has_paused = false;
                         return Ok(true);
                     }
@@ -205,9 +224,12 @@ impl ChangeReader {
                         self.log_reader.file().number,
                         Arc::clone(&self.state.file_name),
                     );
-                    self.state
-                        .stream
-                        .supply(file, name, Arc::clone(&run.batch), run.range.clone());
+                    self.state.stream.main().supply(
+                        file,
+                        name,
+                        Arc::clone(&run.batch),
+                        run.range.clone(),
+                    );
                     let count = run.range.len();
                     self.log_reader.consume(run, count);
                     self.state.has_paused = false;
@@ -227,8 +249,12 @@ impl ChangeReader {
         self.state.stream.token()
     }
 
-    pub(crate) fn stream(&self) -> &ChangeStream {
+    pub(crate) fn stream(&self) -> &ParallelStream {
         &self.state.stream
+    }
+
+    pub(crate) fn stream_mut(&mut self) -> &mut ParallelStream {
+        &mut self.state.stream
     }
 
     /// Completes when [`ChangeReader::advance`] may have more. Cancel safe.
@@ -260,13 +286,14 @@ impl DetachedChangeReader {
     }
 
     pub(crate) fn attach(self, batch_cache: Rc<BatchCache>) -> ChangeReader {
-        let (file, offset, scan_point) = self.place;
+        let (file, offset, scan_point, catch_up) = self.place;
         ChangeReader {
             log_reader: LogReader {
                 batch_cache,
                 file,
                 offset,
                 scan_point,
+                catch_up,
             },
             state: self.state,
         }

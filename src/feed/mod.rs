@@ -5,7 +5,9 @@ mod batch_cache;
 mod blocked_txn;
 mod changes;
 mod cursor;
+mod direct;
 mod drift;
+mod encoder_threads;
 mod filter_history;
 mod find_start;
 mod pending_seek;
@@ -21,16 +23,19 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 pub(crate) use batch_cache::{BatchCache, LogUpdate, Publisher, Subscriber, read_log};
-use binlog::batch::{Batch, BatchEntry};
+use binlog::batch::{Batch, BatchEntry, SavedIndex};
 use binlog::position::LogOffset;
 use binlog::scan::OpenTransaction;
 pub(crate) use blocked_txn::BlockedTransaction;
 pub(crate) use cdc::counter::{ChangeCounter, boundary_passed, is_boundary};
+use cdc::memory::Reservation;
 pub(crate) use changes::{
     ChangeError, ChangeReader, ChangeStep, DetachedChangeReader, WaitCondition,
 };
 pub(crate) use cursor::{Cursor, CursorError, Cursors, SINK_CURSOR, canal_cursor};
+pub(crate) use direct::{DirectHandle, DirectReader};
 pub(crate) use drift::DriftMarks;
+pub(crate) use encoder_threads::{encoder_threads, set_thread_count};
 pub(crate) use filter_history::ResumePoint;
 pub(crate) use find_start::precedes;
 pub(crate) use pending_seek::PendingSeek;
@@ -38,7 +43,12 @@ pub(crate) use snapshot_queue::{QueueHold, SnapshotQueue, SnapshotRequest};
 pub(crate) use start::StartPosition;
 pub(crate) use subscription::{PendingLatest, ReplicaSession, STATE_WRITES, Subscription};
 
-use crate::store::{LogFile, StoreError};
+use crate::store::{Follower, LogFile, StoreError};
+
+/// A batch from disk stays in memory for another reader that is at most this far behind.
+const NEAR_LEN: u64 = 8 << 20;
+/// Its index stays for one that is at most this far behind.
+const FAR_LEN: u64 = 256 << 20;
 
 /// A position in a log that yields its events in order. It holds no batch between calls, and never
 /// yields part of a transaction that is not wholly stored.
@@ -47,6 +57,14 @@ pub(crate) struct LogReader {
     file: Arc<LogFile>,
     offset: u64,
     scan_point: ScanPoint,
+    catch_up: Option<CatchUp>,
+}
+
+/// The state of a reader whose last batch was read from disk.
+struct CatchUp {
+    follower: Follower<(SavedIndex, Reservation)>,
+    /// Where that batch starts and ends.
+    last_batch: Range<LogOffset>,
 }
 
 /// The latest point, at or before a reader's offset, from which the file can be scanned.
@@ -81,11 +99,17 @@ impl EventRange {
         self.range.end = self.range.end.min(self.batch.index_from(end));
     }
 
-    /// Shortens the range to end with its first transaction.
-    pub(crate) fn truncate_at_boundary(&mut self) {
-        let is_last = |entry: &BatchEntry| entry.txn_flags.ends_at_boundary();
-        if let Some(last) = self.entries().iter().position(is_last) {
-            self.range.end = self.range.start + last + 1;
+    /// Shortens the range to end with its first transaction that reaches the file offset `end`.
+    pub(crate) fn truncate_at_boundary(&mut self, end: u64) {
+        let first =
+            (self.batch.index_from(end).saturating_sub(1)).clamp(self.range.start, self.range.end);
+        let is_last =
+            |it: &BatchEntry| it.txn_flags.ends_at_boundary() && self.batch.end_of(it) >= end;
+        if let Some(last) = self.batch.entries()[first..self.range.end]
+            .iter()
+            .position(is_last)
+        {
+            self.range.end = first + last + 1;
         }
     }
 }
@@ -99,6 +123,7 @@ impl LogReader {
             file,
             offset,
             scan_point: ScanPoint { offset, open: None },
+            catch_up: None,
         }
     }
 
@@ -113,7 +138,18 @@ impl LogReader {
 
     /// Moves within the file, to an offset between transactions.
     pub(crate) fn jump(&mut self, offset: u64) {
+        self.end_catch_up();
         *self = Self::new(Rc::clone(&self.batch_cache), Arc::clone(&self.file), offset);
+    }
+
+    /// How much of the current file can be read now.
+    pub(crate) fn readable_end(&self) -> u64 {
+        let head = self.batch_cache.head();
+        match self.file.sealed_len() {
+            Some(len) if head.file > self.file.number => len,
+            _ if head.file < self.file.number => self.offset,
+            _ => head.offset,
+        }
     }
 
     /// Never waits for new events, though it may for the disk. Skips the transactions that an
@@ -144,36 +180,64 @@ impl LogReader {
     }
 
     async fn next_with_repeats(&mut self) -> Result<LogStep, StoreError> {
-        let head = self.batch_cache.head();
-        if self.position() >= head {
+        if self.position() >= self.batch_cache.head() {
+            self.end_catch_up();
             return Ok(LogStep::AtEnd);
         }
-        let limit = match self.file.sealed_len() {
-            Some(len) if head.file > self.file.number => len,
-            _ => head.offset,
-        };
+        let limit = self.readable_end();
         if self.offset >= limit {
             let next = self.batch_cache.log().file(self.file.number + 1);
             let removed = || StoreError::Removed(format!("the file after {}", self.file.name));
-            *self = Self::new(Rc::clone(&self.batch_cache), next.ok_or_else(removed)?, 0);
+            *self = Self {
+                catch_up: self.catch_up.take(),
+                ..Self::new(Rc::clone(&self.batch_cache), next.ok_or_else(removed)?, 0)
+            };
             return Ok(LogStep::NextFile);
         }
+        let batch = match self.batch_cache.find_live(self.position()) {
+            Some(batch) => {
+                self.end_catch_up();
+                batch
+            }
+            None => self.read_stored(limit).await?,
+        };
+        let range = batch.index_from(self.offset)..batch.index_from(limit);
+        Ok(LogStep::Events(EventRange { batch, range }))
+    }
+
+    /// The batch at the reader's position, from disk or from another reader that has just read it.
+    async fn read_stored(&mut self, limit: u64) -> Result<Arc<Batch>, StoreError> {
+        let (at, cache) = (self.position(), Rc::clone(&self.batch_cache));
+        let catch_up = self.catch_up.get_or_insert_with(|| CatchUp {
+            follower: cache.log().batch_indexes.follow(at),
+            last_batch: at..at,
+        });
+        let mut shares_index = false;
+        if !catch_up.last_batch.contains(&at) {
+            catch_up.follower.move_to(at);
+            catch_up.release_last_batch(&cache);
+            shares_index = catch_up.has_follower(&cache, at, FAR_LEN);
+        }
         let batch = loop {
-            if let Some(batch) = self.batch_cache.find(self.position()) {
+            if let Some(batch) = cache.find(at) {
                 break batch;
             }
-            match self
-                .batch_cache
-                .load(&self.file, &self.scan_point, limit)
-                .await?
-            {
+            let (place, limits) = ((&self.file, self.offset), (limit, shares_index));
+            match cache.load(place, &self.scan_point, limits).await? {
                 Some(batch) if batch.end() > self.offset => break batch,
                 Some(batch) => self.scan_point = ScanPoint::after(&batch),
                 None => {}
             }
         };
-        let range = batch.index_from(self.offset)..batch.index_from(limit);
-        Ok(LogStep::Events(EventRange { batch, range }))
+        catch_up.last_batch = self.file.at(batch.start())..self.file.at(batch.end());
+        Ok(batch)
+    }
+
+    #[inline]
+    fn end_catch_up(&mut self) {
+        if let Some(catch_up) = self.catch_up.take() {
+            catch_up.release_last_batch(&self.batch_cache);
+        }
     }
 
     /// Moves past the first `count` events of `run`.
@@ -198,6 +262,20 @@ impl LogReader {
     /// safe.
     pub(crate) async fn wait(&self) {
         self.batch_cache.wait_beyond(self.position()).await;
+    }
+}
+
+impl CatchUp {
+    fn has_follower(&self, cache: &BatchCache, at: LogOffset, distance: u64) -> bool {
+        let nearest = self.follower.nth_behind(1);
+        nearest.is_some_and(|from| cache.log().is_within(from, at.max(from), distance))
+    }
+
+    /// Frees its memory for the next batch while that is in the CPU cache, unless others need it.
+    fn release_last_batch(&self, cache: &BatchCache) {
+        if !self.has_follower(cache, self.last_batch.start, NEAR_LEN) {
+            cache.release(self.last_batch.start);
+        }
     }
 }
 

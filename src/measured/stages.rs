@@ -1,6 +1,8 @@
 //! The hot stages besides the scan, each on its own and in memory.
 
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
+use std::thread;
+use std::time::Duration;
 
 use binlog::MAGIC;
 use binlog::batch::Batch;
@@ -106,17 +108,30 @@ impl Batches {
         }
     }
 
-    /// Puts each batch on the queues of so many cores and takes it off again. Counts the arrivals.
+    /// Sends batches to so many threads that wait in their runtimes, each once all have received
+    /// the one before. Counts the arrivals.
     pub fn fan_out(&self, cores: usize) -> Outcome<usize> {
-        let queues = Vec::from_iter((0..cores).map(|_| runtime::channel(128)));
-        let mut arrivals = 0;
-        for batch in self.0.iter().cycle().take(100_000) {
-            for (sender, receiver) in &queues {
-                sender.send_evicting(Arc::clone(batch));
-                arrivals += usize::from(receiver.try_recv().is_some());
+        let (confirm, confirmations) = mpsc::sync_channel(cores);
+        thread::scope(|scope| {
+            let queues = Vec::from_iter((0..cores).map(|_| {
+                let ((sender, receiver), confirm) = (runtime::channel(1), confirm.clone());
+                scope.spawn(move || {
+                    runtime::block_on(async {
+                        while receiver.recv().await.is_some() && confirm.send(()).is_ok() {}
+                    })
+                });
+                sender
+            }));
+            let mut arrivals = 0;
+            for batch in self.0.iter().cycle().take(2000) {
+                (queues.iter()).for_each(|it| it.send_evicting(Arc::clone(batch)));
+                for _ in 0..cores {
+                    confirmations.recv_timeout(Duration::from_secs(10))?;
+                    arrivals += 1;
+                }
             }
-        }
-        Ok(arrivals)
+            Ok(arrivals)
+        })
     }
 }
 

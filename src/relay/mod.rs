@@ -126,6 +126,7 @@ impl Relay {
 
         let core_count = (settings.threads)
             .unwrap_or_else(|| std::thread::available_parallelism().map_or(1, Into::into));
+        crate::feed::set_thread_count(core_count);
         match runtime::io_uring_refusal() {
             None => tracing::info!("{core_count} threads on the io_uring driver"),
             Some(reason) => tracing::warn!("{core_count} threads on the epoll driver: {reason}"),

@@ -61,6 +61,16 @@ impl BlockingPool {
         outcome.unwrap_or_else(|panic| resume_unwind(panic))
     }
 
+    /// Runs `work` without waiting for it. If the queue is full, it drops `work` instead.
+    pub(crate) fn try_spawn(&'static self, work: impl FnOnce() + Send + 'static) {
+        if let Ok(permit) = self.permits.try_acquire() {
+            self.submit(Box::new(move || {
+                _ = catch_unwind(AssertUnwindSafe(work));
+                drop(permit);
+            }));
+        }
+    }
+
     fn submit(&'static self, job: Job) {
         let (jobs, queue) = self.queue.get_or_init(channel::unbounded);
         let busy = self.unfinished_jobs.fetch_add(1, Ordering::SeqCst);

@@ -13,6 +13,7 @@ struct Shared<T> {
     /// Set only while the receiver waits, so that a busy one costs the sender no system call.
     waker: AtomicWaker,
     is_closed: AtomicBool,
+    is_idle: AtomicBool,
 }
 
 /// The sending end of a [`channel`]. It never waits.
@@ -26,6 +27,7 @@ pub(crate) fn channel<T>(capacity: usize) -> (Sender<T>, Receiver<T>) {
         queue: ArrayQueue::new(capacity),
         waker: AtomicWaker::new(),
         is_closed: AtomicBool::new(false),
+        is_idle: AtomicBool::new(false),
     });
     (Sender(Arc::clone(&shared)), Receiver(shared))
 }
@@ -34,6 +36,11 @@ impl<T> Sender<T> {
     pub(crate) fn send_evicting(&self, item: T) {
         self.0.queue.force_push(item);
         self.0.waker.wake();
+    }
+
+    /// As the receiver has last said.
+    pub(crate) fn is_idle(&self) -> bool {
+        self.0.is_idle.load(Ordering::Relaxed)
     }
 
     /// Whether the receiver has been dropped.
@@ -50,6 +57,11 @@ impl<T> Drop for Sender<T> {
 }
 
 impl<T> Receiver<T> {
+    /// Tells the sender that items may stay in the queue for long, so should be small.
+    pub(crate) fn set_idle(&self, is_idle: bool) {
+        self.0.is_idle.store(is_idle, Ordering::Relaxed);
+    }
+
     pub(crate) fn try_recv(&self) -> Option<T> {
         self.0.queue.pop()
     }

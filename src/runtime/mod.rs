@@ -18,7 +18,7 @@ use std::time::Duration;
 pub(crate) use blocking::{BlockingPool, READS, spawn_blocking};
 pub(crate) use channel::{Receiver, Sender, channel};
 pub(crate) use notify::LocalNotify;
-pub(crate) use socket::Socket;
+pub(crate) use socket::{LentSocket, Socket};
 pub(crate) use task::{spawn, yield_now};
 pub(crate) use thread::{PanicGuard, Worker, dead_threads, spawn_thread};
 pub(crate) use watch::Watch;

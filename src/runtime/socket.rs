@@ -2,9 +2,11 @@
 //!
 //! Dropping an unfinished read or write loses bytes, so the connection must end with it.
 
+use std::fs::File;
 use std::io::{self, BufRead, IoSlice, Write};
 use std::net::{SocketAddr, ToSocketAddrs};
-use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
@@ -12,6 +14,7 @@ use monoio::buf::{IoBuf, IoBufMut};
 use monoio::io::{AsyncReadRent, AsyncWriteRentExt, Splitable};
 use monoio::net::TcpStream;
 use monoio::net::tcp::{TcpOwnedReadHalf, TcpOwnedWriteHalf};
+use rustix::io::Errno;
 use rustix::net::SendFlags;
 
 use super::BlockingPool;
@@ -31,13 +34,45 @@ pub(crate) struct Socket {
 
 struct Writer {
     half: TcpOwnedWriteHalf,
+    /// A duplicate, which another thread can keep. `None` until the socket is first lent.
+    shared: Option<Arc<OwnedFd>>,
+    output: Output,
+    /// It stays set if the borrower has failed.
+    is_lent: bool,
+}
+
+/// Writes without waiting, and keeps what the kernel does not take.
+struct Output {
+    /// Its owner keeps it open.
     descriptor: RawFd,
+    /// It must be sent before anything else.
+    unsent: Vec<u8>,
 }
 
 struct Tls {
     session: rustls::Connection,
     received: BytesMut,
-    to_send: Vec<u8>,
+}
+
+/// The sending side of a [`Socket`], for a thread that must not wait.
+pub(crate) struct LentSocket {
+    output: Output,
+    tls: Option<Box<Tls>>,
+    has_failed: bool,
+    _open: Arc<OwnedFd>,
+}
+
+impl LentSocket {
+    /// Takes all of `bytes`. Returns false if some are left for the socket's owner to send, or if
+    /// the connection has failed.
+    pub(crate) fn send(&mut self, bytes: &[u8]) -> bool {
+        let taken = match &mut self.tls {
+            Some(tls) => tls.encrypt(bytes, &mut self.output),
+            None => self.output.write_all(bytes),
+        };
+        self.has_failed |= taken.is_err();
+        !self.has_failed && self.output.unsent.is_empty()
+    }
 }
 
 impl Socket {
@@ -76,7 +111,15 @@ impl Socket {
         let (reader, half) = stream.into_split();
         Ok(Self {
             reader: Some(reader),
-            writer: Writer { half, descriptor },
+            writer: Writer {
+                half,
+                shared: None,
+                output: Output {
+                    descriptor,
+                    unsent: Vec::new(),
+                },
+                is_lent: false,
+            },
             tls: None,
         })
     }
@@ -100,13 +143,10 @@ impl Socket {
         received: BytesMut,
     ) -> io::Result<()> {
         session.set_buffer_limit(None);
-        let tls = self.tls.insert(Box::new(Tls {
-            session,
-            received,
-            to_send: Vec::new(),
-        }));
+        let tls = self.tls.insert(Box::new(Tls { session, received }));
         loop {
-            tls.send(&mut self.writer).await?;
+            tls.encrypt(&[], &mut self.writer.output)?;
+            self.writer.flush().await?;
             if !tls.session.is_handshaking() {
                 return Ok(());
             }
@@ -150,6 +190,7 @@ impl Socket {
 
     /// Sends all of `buffer` and leaves it empty, with its capacity.
     pub(crate) async fn write(&mut self, buffer: &mut Vec<u8>) -> io::Result<()> {
+        self.writer.flush().await?;
         match &mut self.tls {
             Some(tls) => tls.encrypt_and_send(&mut self.writer, buffer).await?,
             None => write_plain(&mut self.writer, buffer).await?,
@@ -161,14 +202,69 @@ impl Socket {
     /// Sends as much of `pieces` as the kernel takes without waiting, and returns that length. With
     /// TLS it sends nothing.
     pub(crate) fn offer(&self, pieces: &[IoSlice<'_>]) -> usize {
-        match self.tls {
-            None => self.writer.send_now(pieces),
-            Some(_) => 0,
+        match self.tls.is_some() || self.has_unsent() {
+            false => self.writer.output.send_now(pieces),
+            true => 0,
         }
+    }
+
+    /// As [`Socket::offer`], for `len` bytes of `file` that are in the page cache. The kernel does
+    /// not copy them. Everything before must be written, and there must be no TLS.
+    pub(crate) fn offer_file(&self, file: &File, mut offset: u64, len: usize) -> io::Result<usize> {
+        assert!(self.tls.is_none() && !self.has_unsent());
+        let socket = self.writer.output.descriptor();
+        // `sendfile` has no flag for not waiting, and io_uring's sockets are blocking ones.
+        rustix::io::ioctl_fionbio(socket, true)?;
+        let sent = rustix::fs::sendfile(socket, file, Some(&mut offset), len);
+        rustix::io::ioctl_fionbio(socket, monoio::utils::is_legacy())?;
+        match sent {
+            Err(Errno::AGAIN | Errno::INTR) => Ok(0),
+            Ok(0) => Err(io::ErrorKind::UnexpectedEof.into()),
+            sent => Ok(sent?),
+        }
+    }
+
+    /// Completes when the kernel has room for more.
+    pub(crate) async fn writable(&mut self) -> io::Result<()> {
+        // SAFETY: monoio's halves do not offer this call. They share the stream in the same way, and
+        // a wait for room does not touch what a read uses.
+        unsafe { &*self.writer.half.0.get() }.writable(false).await
+    }
+
+    /// Until [`Socket::take_back`], writes fail. `None` if the process has no descriptor left.
+    pub(crate) fn lend(&mut self) -> Option<LentSocket> {
+        let writer = &mut self.writer;
+        let open = match &writer.shared {
+            Some(open) => open,
+            None => writer.shared.insert(Arc::new(
+                writer.output.descriptor().try_clone_to_owned().ok()?,
+            )),
+        };
+        writer.is_lent = true;
+        Some(LentSocket {
+            output: Output {
+                descriptor: open.as_raw_fd(),
+                unsent: std::mem::take(&mut writer.output.unsent),
+            },
+            tls: self.tls.take(),
+            has_failed: false,
+            _open: Arc::clone(open),
+        })
+    }
+
+    /// The next write first sends what `lent` has not.
+    pub(crate) fn take_back(&mut self, lent: LentSocket) {
+        (self.tls, self.writer.output.unsent) = (lent.tls, lent.output.unsent);
+        self.writer.is_lent = lent.has_failed;
+    }
+
+    pub(crate) fn has_unsent(&self) -> bool {
+        !self.writer.output.unsent.is_empty() || self.writer.is_lent
     }
 
     /// Sends them all, in order, without copying them together.
     pub(crate) async fn write_pieces(&mut self, pieces: Vec<Bytes>) -> io::Result<()> {
+        self.writer.flush().await?;
         let mut sent = self.offer(&Vec::from_iter(
             pieces.iter().map(|piece| IoSlice::new(piece)),
         ));
@@ -236,18 +332,19 @@ impl Tls {
 
     async fn encrypt_and_send(&mut self, writer: &mut Writer, plain: &[u8]) -> io::Result<()> {
         for step in plain.chunks(TLS_STEP_LEN) {
-            self.session.writer().write_all(step)?;
-            self.send(writer).await?;
+            self.encrypt(step, &mut writer.output)?;
+            writer.flush().await?;
         }
         Ok(())
     }
 
-    async fn send(&mut self, writer: &mut Writer) -> io::Result<()> {
-        self.to_send.clear();
+    /// The kernel reads the records from the buffers in which they were encrypted.
+    fn encrypt(&mut self, plain: &[u8], output: &mut Output) -> io::Result<()> {
+        self.session.writer().write_all(plain)?;
         while self.session.wants_write() {
-            self.session.write_tls(&mut self.to_send)?;
+            self.session.write_tls(output)?;
         }
-        write_plain(writer, &mut self.to_send).await
+        Ok(())
     }
 }
 
@@ -270,26 +367,70 @@ async fn read_plain(
 /// CPU cache, so a large one is first sent with a direct system call.
 async fn write_plain(writer: &mut Writer, buffer: &mut Vec<u8>) -> io::Result<()> {
     let sent = match buffer.len() {
-        DIRECT_LEN_MIN.. => writer.send_now(&[IoSlice::new(buffer)]),
+        DIRECT_LEN_MIN.. => writer.output.send_now(&[IoSlice::new(buffer)]),
         _ => 0,
     };
-    if sent == buffer.len() {
+    write_from(&mut writer.half, buffer, sent).await
+}
+
+async fn write_from(
+    half: &mut TcpOwnedWriteHalf,
+    buffer: &mut Vec<u8>,
+    start: usize,
+) -> io::Result<()> {
+    if start == buffer.len() {
         return Ok(());
     }
-    let (result, lent) = writer
-        .half
-        .write_all(std::mem::take(buffer).slice(sent..))
-        .await;
+    let (result, lent) = half.write_all(std::mem::take(buffer).slice(start..)).await;
     *buffer = lent.into_inner();
     result.map(drop)
 }
 
 impl Writer {
+    /// Sends what the output has kept.
+    async fn flush(&mut self) -> io::Result<()> {
+        if self.is_lent {
+            return Err(io::ErrorKind::NotConnected.into());
+        }
+        write_from(&mut self.half, &mut self.output.unsent, 0).await?;
+        self.output.unsent.clear();
+        Ok(())
+    }
+}
+
+impl Output {
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        // SAFETY: the owner of `self` keeps the descriptor open. monoio's halves do not lend it.
+        unsafe { BorrowedFd::borrow_raw(self.descriptor) }
+    }
+
     /// How much the socket took without waiting. The next write reports any error again.
     fn send_now(&self, pieces: &[IoSlice<'_>]) -> usize {
-        // SAFETY: `self.half` keeps the descriptor open. monoio's halves do not lend it.
-        let descriptor = unsafe { BorrowedFd::borrow_raw(self.descriptor) };
         let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
-        rustix::net::sendmsg(descriptor, pieces, &mut Default::default(), flags).unwrap_or(0)
+        rustix::net::sendmsg(self.descriptor(), pieces, &mut Default::default(), flags).unwrap_or(0)
+    }
+}
+
+impl Write for Output {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.write_vectored(&[IoSlice::new(bytes)])
+    }
+
+    fn write_vectored(&mut self, pieces: &[IoSlice<'_>]) -> io::Result<usize> {
+        let mut sent = if self.unsent.is_empty() {
+            self.send_now(pieces)
+        } else {
+            0
+        };
+        for piece in pieces {
+            self.unsent
+                .extend_from_slice(&piece[sent.min(piece.len())..]);
+            sent = sent.saturating_sub(piece.len());
+        }
+        Ok(pieces.iter().map(|it| it.len()).sum())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }

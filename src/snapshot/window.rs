@@ -145,7 +145,7 @@ impl LogWindow {
                         return Ok(Some(item));
                     }
                 }
-                ChangeStep::Pause => runtime::yield_now().await,
+                ChangeStep::Pause | ChangeStep::Encoded => runtime::yield_now().await,
                 ChangeStep::Idle => match self.reader.wait_condition() {
                     WaitCondition::EventsBeyond(at) if at >= end => break,
                     _ => self.reader.wait().await,

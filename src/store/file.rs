@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
+use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
@@ -171,15 +172,26 @@ impl LogFile {
         scanner: &mut EventScanner,
         limit: u64,
     ) -> Option<Batch> {
-        let file = self.open_cached()?;
         let offset = scanner.offset();
-        let len = limit.saturating_sub(offset).min(READ_LEN) as usize;
-        let bytes = read_without_waiting(&file, offset, len)?;
+        let len = limit.saturating_sub(offset).min(READ_LEN);
+        let batch = scanner.scan(&self.read_cached(offset..offset + len)?).ok();
+        batch.filter(|batch| !batch.entries().is_empty())
+    }
 
-        scanner
-            .scan(&bytes.into())
-            .ok()
-            .filter(|batch| !batch.entries().is_empty())
+    /// The bytes in `range`, as far as the page cache has them. They are not verified.
+    pub(crate) fn read_cached(&self, range: Range<u64>) -> Option<Bytes> {
+        let len = (range.end - range.start) as usize;
+        read_without_waiting(&self.open_cached()?, range.start, len).map(Bytes::from)
+    }
+
+    /// Like [`LogFile::read_batch`], for a `limit` that may lie inside an event. `None` there, at an
+    /// oversized event, and at an error, which is left for a reader to report.
+    pub(super) fn try_read_batch(&self, scanner: &mut EventScanner, limit: u64) -> Option<Batch> {
+        let (offset, mut bytes) = (scanner.offset(), Vec::new());
+        let len = limit.saturating_sub(offset).min(READ_LEN);
+        self.read_into(&mut bytes, offset, len).ok()?;
+        let batch = scanner.scan(&bytes.into()).ok();
+        batch.filter(|batch| !batch.entries().is_empty())
     }
 
     /// Opens the file if that needs no disk access.

@@ -5,7 +5,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
+use binlog::batch::SavedIndex;
 use binlog::position::LogOffset;
+use cdc::memory::Reservation;
 
 use super::damage::{DamagedTail, FileHealth};
 use super::disk::{self, DiskFile};
@@ -13,8 +15,9 @@ use super::index::{self, IndexEntry};
 use super::manifest::{
     self, Manifest, ManifestEdit, ManifestWriter, ServerIdentity, Synced, Timeline,
 };
+use super::packet_file::PacketFiles;
 use super::read_only::Follower;
-use super::{LogFile, LogPosition, StoreError, WithPath, lock};
+use super::{FollowerCache, LogFile, LogPosition, StoreError, WithPath, lock};
 use crate::runtime::Watch;
 
 #[derive(Debug, Clone, Copy)]
@@ -45,6 +48,8 @@ pub(crate) struct Log {
     watch: Watch,
     /// Notified when a file may be due for repair.
     pub(super) damage: Watch,
+    pub packet_files: PacketFiles,
+    pub batch_indexes: Arc<FollowerCache<(SavedIndex, Reservation)>>,
 }
 
 #[derive(Default)]
@@ -64,6 +69,11 @@ pub(super) struct LogState {
 }
 
 impl LogState {
+    fn size(&self) -> u64 {
+        let len = |file: &Arc<LogFile>| file.sealed_len().unwrap_or(self.end.offset);
+        self.files.iter().map(len).sum()
+    }
+
     fn manifest(&self) -> Manifest {
         let files = self.files.iter().map(|file| file.record()).collect();
         Manifest {
@@ -119,6 +129,8 @@ impl Log {
             is_closed: AtomicBool::new(false),
             watch: Watch::default(),
             damage: Watch::default(),
+            packet_files: PacketFiles::default(),
+            batch_indexes: Arc::default(),
         })
     }
 
@@ -222,6 +234,16 @@ impl Log {
         file.sealed_len().unwrap_or(state.end.offset)
     }
 
+    /// Whether `to` follows `from` by at most `len` bytes.
+    pub(crate) fn is_within(&self, from: LogOffset, to: LogOffset, len: u64) -> bool {
+        /// Bounds the search.
+        const FILES_MAX: u64 = 64;
+        let sealed_len = |number| self.file(number)?.sealed_len();
+        to.file - from.file <= FILES_MAX
+            && ((from.file..to.file).map(sealed_len).sum::<Option<u64>>())
+                .is_some_and(|between| between + to.offset <= from.offset + len)
+    }
+
     /// False beyond the end of a file, where damage can leave a cursor. Also true for a file that
     /// retention has removed.
     pub(crate) fn reaches(&self, at: LogOffset) -> bool {
@@ -280,7 +302,15 @@ impl Log {
     /// stays, and so does the prepare of an XA transaction that is not resolved.
     pub(crate) fn retain(&self, limits: Retention) -> Result<Vec<Arc<LogFile>>, StoreError> {
         let _changing = lock(&self.file_set_lock);
-        self.remove(self.expired(limits))
+        let removed = self.remove(self.expired(limits));
+        (self.packet_files.retain_size).store(limits.size, Ordering::SeqCst);
+        self.limit_packet_files();
+        removed
+    }
+
+    /// The bytes in all files.
+    pub(super) fn size(&self) -> u64 {
+        lock(&self.state).size()
     }
 
     /// Removes the files that a log's only reader no longer needs once it is in file `number`.
@@ -321,11 +351,7 @@ impl Log {
             .values()
             .map(|xa| xa.at.file)
             .min();
-        let mut size: u64 = state
-            .files
-            .iter()
-            .map(|file| file.sealed_len().unwrap_or(state.end.offset))
-            .sum();
+        let mut size = state.size();
         let now = seconds_now();
         let is_expired = |file: &&Arc<LogFile>| {
             let Some(sealed) = file.sealed.get() else {

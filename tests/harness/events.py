@@ -110,13 +110,17 @@ class Dump:
     Without a `server_id` it ends with the log. The server's errors are raised as PyMySQL's.
     """
 
-    def __init__(self, endpoint: Endpoint, start: Position | None = None, *, server_id: int = 0) -> None:
+    def __init__(
+        self, endpoint: Endpoint, start: Position | None = None, *, server_id: int = 0, as_replica: bool = False
+    ) -> None:
         # PyMySQL has no public way to send a command of one's own.
-        self._connection = cast(Any, endpoint.connect())
+        self._connection = cast(Any, endpoint.connect(program_name="mysqld") if as_replica else endpoint.connect())
         self._connection.query(
             "SET @master_binlog_checksum = @@global.binlog_checksum, @source_binlog_checksum = @@global.binlog_checksum"
         )
         self._connection.query("SET @mariadb_slave_capability = 4")
+        if as_replica:
+            self._connection.query("SET @master_heartbeat_period = 30000000000")
         file, offset = start or Position("", _MAGIC_LENGTH)
         stop_at_end = 0 if server_id else 1
         send_annotate_rows = 2 if "MariaDB" in self._connection.server_version else 0

@@ -42,6 +42,12 @@ def canal_parser() -> Path:
     return libraries("canal-parser", ["com.alibaba.otter:canal.parse:1.1.7"])
 
 
+def canal_server() -> Path:
+    """1.1.7 is the last version whose server is on Maven Central."""
+    parts = ("canal.server", "canal.instance.manager", "connector.core")
+    return libraries("canal-server", [f"com.alibaba.otter:{part}:1.1.7" for part in parts])
+
+
 def debezium() -> Path:
     parts = [f"io.debezium:debezium-{part}:3.6.1.Final" for part in ("embedded", "connector-mysql")]
     return libraries("debezium", [*parts, "org.slf4j:slf4j-simple:1.7.36"])

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
+use super::checksums;
 use super::event::{Event, EventType};
 use super::format::FormatDescription;
 use super::scan::OpenTransaction;
@@ -125,6 +126,32 @@ impl BatchEntry {
     }
 }
 
+/// A [`Batch`] without its bytes, so that they need not be scanned when they are read again.
+#[derive(Debug)]
+pub struct SavedIndex {
+    batch: Batch,
+    len: usize,
+}
+
+impl SavedIndex {
+    /// The file offsets of the batch.
+    pub fn range(&self) -> Range<u64> {
+        self.batch.start..self.batch.start + self.len as u64
+    }
+
+    /// An estimate of the bytes of memory that it takes.
+    pub fn memory_size(&self) -> usize {
+        self.batch.memory_size()
+    }
+
+    /// The batch with the bytes of [`SavedIndex::range`]. `None` if they are damaged.
+    pub fn restore(&self, bytes: Bytes) -> Option<Batch> {
+        let is_intact =
+            bytes.len() == self.len && checksums::first_bad(&bytes, &self.batch.entries).is_none();
+        is_intact.then(|| self.batch.with_bytes(bytes))
+    }
+}
+
 /// Consecutive events of one file. A batch may start and end inside a transaction.
 #[derive(Debug)]
 pub struct Batch {
@@ -139,31 +166,37 @@ pub struct Batch {
 
 impl Batch {
     /// The events as they are in the file.
+    #[inline]
     pub fn bytes(&self) -> &Bytes {
         &self.bytes
     }
 
     /// The file offset of the first event.
+    #[inline]
     pub fn start(&self) -> u64 {
         self.start
     }
 
     /// The file offset after the last event.
+    #[inline]
     pub fn end(&self) -> u64 {
         self.start + self.bytes.len() as u64
     }
 
     /// The format of the events' file.
+    #[inline]
     pub fn format(&self) -> &Arc<FormatDescription> {
         &self.format
     }
 
     /// One entry for each event, in order.
+    #[inline]
     pub fn entries(&self) -> &[BatchEntry] {
         &self.entries
     }
 
     /// The tables that the batch's table maps and rows events refer to.
+    #[inline]
     pub fn tables(&self) -> &[Arc<TableName>] {
         &self.tables
     }
@@ -202,6 +235,26 @@ impl Batch {
     pub fn index_from(&self, offset: u64) -> usize {
         self.entries
             .partition_point(|entry| self.start_of(entry) < offset)
+    }
+
+    /// `None` if the events have no checksums, since then only a scan can find damage.
+    pub fn save_index(&self) -> Option<SavedIndex> {
+        self.format.has_checksums.then(|| SavedIndex {
+            batch: self.with_bytes(Bytes::new()),
+            len: self.bytes.len(),
+        })
+    }
+
+    fn with_bytes(&self, bytes: Bytes) -> Self {
+        Self {
+            bytes,
+            start: self.start,
+            format: Arc::clone(&self.format),
+            entries: self.entries.clone(),
+            tables: self.tables.clone(),
+            common_database: self.common_database.clone(),
+            open: self.open.clone(),
+        }
     }
 
     /// An estimate of the bytes of memory that the batch keeps alive.

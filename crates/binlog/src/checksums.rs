@@ -46,7 +46,13 @@ pub(super) fn first_bad(bytes: &[u8], mut entries: &[BatchEntry]) -> Option<(usi
         if crc32fast::hash(&bytes[group[0].start as usize..end]) != expected {
             let check = |entry: &BatchEntry| {
                 let start = entry.start as usize;
-                let cause = verify(Event::scanned(&bytes[start..end_of(entry)], true)).err()?;
+                let event = Event::scanned(&bytes[start..end_of(entry)], true);
+                // The index may be older than the bytes, whose type may be the damaged part.
+                let cause = match entry.kind {
+                    EventType::FORMAT_DESCRIPTION => verify(event),
+                    _ => event.verify_checksum(),
+                };
+                let cause = cause.err()?;
                 Some((start, cause))
             };
             bad = group.iter().find_map(check).or(bad);

@@ -48,6 +48,7 @@ impl ServerVersion {
     }
 
     /// Whether the flavor is MariaDB.
+    #[inline]
     pub fn is_mariadb(self) -> bool {
         self.flavor == Flavor::MariaDb
     }

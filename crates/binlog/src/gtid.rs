@@ -113,7 +113,21 @@ impl GtidSet {
     }
 
     /// Adds a transaction. A MariaDB GTID replaces the one of its domain.
+    #[inline]
     pub fn add(&mut self, gtid: &Gtid) {
+        // Nearly every GTID follows the last one of one of a few servers.
+        if let Gtid::MySql(source, number) = gtid
+            && self.ranges.len() <= 4
+            && let Some((_, ranges)) = self.ranges.iter_mut().find(|(it, _)| *it == source)
+            && let Some(last) = ranges.last_mut().filter(|it| it.end == *number)
+        {
+            last.end = number.saturating_add(1);
+        } else {
+            self.insert(gtid);
+        }
+    }
+
+    fn insert(&mut self, gtid: &Gtid) {
         match *gtid {
             Gtid::MySql(source, number) => self.add_range(source, number..number.saturating_add(1)),
             Gtid::Maria(gtid) => _ = self.domains.insert(gtid.domain, gtid),
@@ -149,6 +163,17 @@ impl GtidSet {
                 self.add(&gtid);
             }
         }
+    }
+
+    /// Whether both sets have one of the same MySQL GTIDs.
+    pub fn overlaps(&self, other: &Self) -> bool {
+        self.ranges.iter().any(|(source, ours)| {
+            let theirs = other.ranges.get(source).map_or(&[][..], Vec::as_slice);
+            ours.iter().any(|range| {
+                let next = theirs.get(theirs.partition_point(|it| it.end <= range.start));
+                next.is_some_and(|it| it.start < range.end)
+            })
+        })
     }
 
     /// Whether the transaction is in the set, or for MariaDB not after its domain's latest.

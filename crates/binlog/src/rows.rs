@@ -1,6 +1,7 @@
 //! Rows events, and how their rows are split into cells.
 
 use std::io::Read;
+use std::ops::Range;
 
 use bytes::Bytes;
 
@@ -15,6 +16,9 @@ use super::value::{big_endian, json_diff, little_endian};
 /// A block ends with the row that takes it past one of these, so that memory has a bound.
 const BLOCK_CELLS_MAX: usize = 1 << 18;
 const BLOCK_LEN_MAX: usize = 4 << 20;
+
+/// Keeps offsets into a buffer, and into the values rebuilt after it, within 32 bits.
+const BUFFER_LEN_MAX: usize = 64 << 20;
 
 const PARTIAL_UPDATE: u8 = 39;
 const HAS_JSON_EDITS: u64 = 1;
@@ -83,7 +87,7 @@ impl Cell<'_> {
     }
 }
 
-/// A [`Cell`] without a borrow. Offsets past the event's rows point into the rebuilt values.
+/// A [`Cell`] without a borrow. Offsets past the block's `data` point into the rebuilt values.
 #[derive(Debug, Clone, Copy)]
 struct CellSpan {
     start: u32,
@@ -96,7 +100,7 @@ impl CellSpan {
     const NULL: u32 = u32::MAX - 2;
 
     #[inline(always)]
-    fn range(self) -> std::ops::Range<usize> {
+    fn range(self) -> Range<usize> {
         self.start as usize..self.start as usize + self.len as usize
     }
 
@@ -121,7 +125,10 @@ pub struct RowBlock {
     pub checks_foreign_keys: bool,
     kind: u8,
     flags: u16,
+    /// A buffer that holds the event's rows. It is kept for the next event, which may be in it too.
     data: Bytes,
+    /// Where those rows are.
+    rows: Range<usize>,
     /// Where the block starts in `data`, and where each of its images ends.
     bounds: Vec<u32>,
     unread: usize,
@@ -131,7 +138,11 @@ pub struct RowBlock {
     is_full: bool,
     /// The columns that each image holds.
     present: [Vec<u8>; 2],
+    /// The width for which both of those hold every column, or else zero.
+    full_width: usize,
+    /// The first `span_count` are those of the current block.
     spans: Vec<CellSpan>,
+    span_count: usize,
     rebuilt: Vec<u8>,
     /// The edits of each partial JSON update that could not be applied. The cell's `start` indexes
     /// this.
@@ -154,8 +165,10 @@ pub struct RowsEventParts<'a> {
     pub present: &'a [Vec<u8>],
     /// Whether every image holds every column, with no JSON edits.
     pub is_full: bool,
-    /// The row images.
+    /// A buffer that holds the row images.
     pub data: &'a Bytes,
+    /// The length of all the event's row images, in this block and in others.
+    pub event_len: usize,
     /// Where the first image starts in `data`, and where each ends.
     pub bounds: &'a [u32],
 }
@@ -220,6 +233,7 @@ impl RowBlock {
 
     /// Starts on `event`, which must lie inside `buffer`. `width` is the number of columns in its
     /// table map.
+    #[inline]
     pub fn open(
         &mut self,
         buffer: &Bytes,
@@ -247,31 +261,51 @@ impl RowBlock {
             ));
         }
         self.operation = Operation::of(event);
-        for image in 0..self.images() {
-            let present = &mut self.present[image];
-            present.clear();
-            present.extend_from_slice(body.take(width.div_ceil(8))?);
-            // Servers set the spare bits.
+        let present = body.take(self.images() * width.div_ceil(8))?;
+        // Servers set the spare bits.
+        let has_all = present.iter().all(|&byte| byte == 0xff);
+        self.is_partial = kind.0 == PARTIAL_UPDATE;
+        self.is_full = !self.is_partial;
+        if !has_all || self.full_width != width || width == 0 {
+            self.set_present(present, width);
+        }
+        let rows = body.rest();
+        if let 166..=171 = kind.0 {
+            self.data = compressed::inflate_mariadb(rows, &self.limits)?.into();
+            self.rows = 0..self.data.len();
+        } else {
+            if !std::ptr::eq(&self.data[..], &buffer[..]) {
+                self.data = buffer.slice(..buffer.len().min(BUFFER_LEN_MAX));
+            }
+            let start = rows.as_ptr().addr().wrapping_sub(buffer.as_ptr().addr());
+            self.rows = start..start.wrapping_add(rows.len());
+            if self.data.get(self.rows.clone()).is_none() {
+                (self.data, self.rows) = (buffer.slice_ref(rows), 0..rows.len());
+            }
+        }
+        (self.width, self.unread, self.first_row, self.row_count) = (width, self.rows.start, 0, 0);
+        Ok(())
+    }
+
+    /// `bitmaps` has one for each image of the event.
+    #[inline(never)]
+    fn set_present(&mut self, bitmaps: &[u8], width: usize) {
+        let len = width.div_ceil(8);
+        let both = [&bitmaps[..len], &bitmaps[bitmaps.len() - len..]];
+        for (present, bitmap) in self.present.iter_mut().zip(both) {
+            bitmap.clone_into(present);
             if let Some(last) = present.last_mut() {
                 *last &= 0xff >> (width.next_multiple_of(8) - width);
             }
         }
-        self.data = match kind.0 {
-            166..=171 => compressed::inflate_mariadb(body.rest(), &self.limits)?.into(),
-            _ => buffer.slice_ref(body.rest()),
-        };
-        self.is_partial = kind.0 == PARTIAL_UPDATE;
-        self.is_full = !self.is_partial
-            && self.present[..self.images()]
-                .iter()
-                .all(|present| count(present) == width);
-        (self.width, self.unread, self.first_row, self.row_count) = (width, 0, 0, 0);
-        Ok(())
+        let has_all = self.present.iter().all(|present| count(present) == width);
+        self.full_width = if has_all { width } else { 0 };
+        self.is_full &= has_all;
     }
 
     /// Releases the event's buffer.
     pub fn close(&mut self) {
-        (self.data, self.unread, self.row_count) = (Bytes::new(), 0, 0);
+        (self.data, self.rows, self.unread, self.row_count) = (Bytes::new(), 0..0, 0, 0);
         self.rebuilt.clear();
         self.rebuilt.shrink_to(BLOCK_LEN_MAX);
     }
@@ -279,14 +313,15 @@ impl RowBlock {
     /// Whether the event has rows after the current block.
     #[inline]
     pub fn has_more(&self) -> bool {
-        self.unread < self.data.len()
+        self.unread < self.rows.end
     }
 
     /// Splits the next block, of at most `rows_max` rows. `sizes` has an item for each column.
+    #[inline]
     pub fn advance(&mut self, sizes: &[CellSize], rows_max: usize) -> Result<(), DecodeError> {
         self.first_row += self.row_count as u32;
         (self.row_count, self.has_json_diff_only) = (0, false);
-        self.spans.clear();
+        self.span_count = 0;
         self.edits.clear();
         self.rebuilt.clear();
         let start = self.unread;
@@ -294,14 +329,20 @@ impl RowBlock {
         self.bounds.push(start as u32);
         while self.has_more()
             && self.row_count < rows_max
-            && self.spans.len() < BLOCK_CELLS_MAX
+            && self.span_count < BLOCK_CELLS_MAX
             && self.unread - start + self.rebuilt.len() < BLOCK_LEN_MAX
         {
             let row_start = self.unread;
             for image in 0..self.images() {
+                let span_count = self.span_count + sizes.len();
+                if self.spans.len() < span_count {
+                    self.spans
+                        .resize(span_count, CellSpan::marker(CellSpan::ABSENT));
+                }
                 if !(self.is_full && self.split_full_image(sizes)) {
                     self.split_image(sizes, image)?;
                 }
+                self.span_count = span_count;
                 self.bounds.push(self.unread as u32);
             }
             if self.unread == row_start {
@@ -314,14 +355,15 @@ impl RowBlock {
 
     /// The row's images before and after the change. In an image that the operation lacks, all
     /// cells are absent.
-    #[inline]
+    #[inline(always)]
     pub fn row(&self, index: usize) -> (RowImage<'_>, RowImage<'_>) {
         let row_len = self.width * self.images();
         let before_len = match self.operation {
             Operation::Insert => 0,
             _ => self.width,
         };
-        let (before, after) = self.spans[index * row_len..][..row_len].split_at(before_len);
+        let (before, after) =
+            self.spans[..self.span_count][index * row_len..][..row_len].split_at(before_len);
         let image = |spans| RowImage {
             spans,
             data: &self.data,
@@ -340,6 +382,7 @@ impl RowBlock {
             present: &self.present[..self.images()],
             is_full: self.is_full,
             data: &self.data,
+            event_len: self.rows.len(),
             bounds: &self.bounds,
         }
     }
@@ -367,30 +410,36 @@ impl RowBlock {
     /// [`RowBlock::split_image`].
     #[inline(always)]
     fn split_full_image(&mut self, sizes: &[CellSize]) -> bool {
-        let (data, first) = (&self.data[..], self.spans.len());
+        let data = &self.data[..self.rows.end];
         let mut at = self.unread + sizes.len().div_ceil(8);
-        let Some(nulls) = data.get(self.unread..at) else {
+        let Some(null_bytes) = data.get(self.unread..at) else {
             return false;
         };
-        self.spans
-            .resize(first + sizes.len(), CellSpan::marker(CellSpan::NULL));
-        let is_null = |column: usize| nulls[column / 8] >> (column % 8) & 1 != 0;
-        for (column, (size, span)) in sizes.iter().zip(&mut self.spans[first..]).enumerate() {
-            if is_null(column) {
+        let spans = &mut self.spans[self.span_count..][..sizes.len()];
+        let mut nulls = 0;
+        for (column, (size, span)) in sizes.iter().zip(spans).enumerate() {
+            nulls = match column % 8 {
+                0 => null_bytes[column / 8],
+                _ => nulls >> 1,
+            };
+            if nulls & 1 != 0 {
+                *span = CellSpan::marker(CellSpan::NULL);
                 continue;
             }
             let len = match *size {
                 CellSize::Fixed(len) => len.into(),
-                CellSize::Prefixed(width) | CellSize::Json(width)
-                    if let Some(len) = data.get(at..at + usize::from(width)) =>
-                {
+                CellSize::Prefixed(width) | CellSize::Json(width) => {
+                    let Some(len) = data.get(at..at + usize::from(width)) else {
+                        return false;
+                    };
                     at += len.len();
-                    little_endian(len) as u32
+                    match *len {
+                        [low] => low.into(),
+                        [low, high] => u16::from_le_bytes([low, high]).into(),
+                        _ => little_endian(len) as u32,
+                    }
                 }
-                _ => {
-                    at = usize::MAX;
-                    break;
-                }
+                CellSize::Compressed(_) => return false,
             };
             *span = CellSpan {
                 start: at as u32,
@@ -398,9 +447,8 @@ impl RowBlock {
             };
             at += len as usize;
         }
-        match at <= data.len() {
-            true => self.unread = at,
-            false => self.spans.truncate(first),
+        if at <= data.len() {
+            self.unread = at;
         }
         at <= data.len()
     }
@@ -408,7 +456,7 @@ impl RowBlock {
     #[inline(never)]
     fn split_image(&mut self, sizes: &[CellSize], image: usize) -> Result<(), DecodeError> {
         let (data, present) = (&self.data[..], &self.present[image][..]);
-        let mut reader = ByteReader::new(&data[self.unread..]);
+        let mut reader = ByteReader::new(&data[self.unread..self.rows.end]);
         let mut edited: &[u8] = &[];
         if self.is_partial && image == 1 && reader.packed()? & HAS_JSON_EDITS != 0 {
             let documents = sizes.iter().filter(|it| matches!(it, CellSize::Json(_)));
@@ -417,14 +465,15 @@ impl RowBlock {
         let nulls = reader.take(count(present).div_ceil(8))?;
         let (mut seen, mut documents) = (0, 0);
         for (column, &size) in sizes.iter().enumerate() {
+            let index = self.span_count + column;
             documents += usize::from(matches!(size, CellSize::Json(_)));
             if !bit(present, column) {
-                self.spans.push(CellSpan::marker(CellSpan::ABSENT));
+                self.spans[index] = CellSpan::marker(CellSpan::ABSENT);
                 continue;
             }
             seen += 1;
             if bit(nulls, seen - 1) {
-                self.spans.push(CellSpan::marker(CellSpan::NULL));
+                self.spans[index] = CellSpan::marker(CellSpan::NULL);
                 continue;
             }
             let len = match size {
@@ -433,19 +482,18 @@ impl RowBlock {
                     little_endian(reader.take(width.into())?) as usize
                 }
             };
-            let start = (data.len() - reader.rest().len()) as u32;
+            let start = (self.rows.end - reader.rest().len()) as u32;
             let stored = reader.take(len)?;
             let rebuilt_start = self.rebuilt.len();
             match size {
                 CellSize::Compressed(_) => inflate(stored, &mut self.rebuilt, &self.limits)?,
                 CellSize::Json(_) if bit(edited, documents - 1) => {
-                    let Cell::Bytes(old) = self.cell(self.spans[self.spans.len() - self.width])
-                    else {
+                    let Cell::Bytes(old) = self.cell(self.spans[index - self.width]) else {
                         self.has_json_diff_only = true;
-                        self.spans.push(CellSpan {
+                        self.spans[index] = CellSpan {
                             start: self.edits.len() as u32,
                             len: CellSpan::JSON_DIFF_ONLY,
-                        });
+                        };
                         self.edits.push(CellSpan {
                             start,
                             len: len as u32,
@@ -458,19 +506,19 @@ impl RowBlock {
                 }
                 _ => {
                     let len = len as u32;
-                    self.spans.push(CellSpan { start, len });
+                    self.spans[index] = CellSpan { start, len };
                     continue;
                 }
             }
             if self.rebuilt.len() > 2 * EVENT_LEN_MAX {
                 return Err(DecodeError::Invalid("a row unpacks to more than 2 GiB"));
             }
-            self.spans.push(CellSpan {
+            self.spans[index] = CellSpan {
                 start: (data.len() + rebuilt_start) as u32,
                 len: (self.rebuilt.len() - rebuilt_start) as u32,
-            });
+            };
         }
-        self.unread = data.len() - reader.rest().len();
+        self.unread = self.rows.end - reader.rest().len();
         Ok(())
     }
 }

@@ -194,6 +194,7 @@ pub(crate) fn bytes_eq(left: &[u8], right: &[u8]) -> bool {
         4..8 => by_ends::<4>(left, right),
         8..16 => by_ends::<8>(left, right),
         16..=32 => by_ends::<16>(left, right),
+        33..=64 => by_ends::<32>(left, right),
         _ => left == right,
     }
 }

@@ -77,6 +77,12 @@ impl ChangeCounter {
         }
     }
 
+    /// Moves in the counts of the changes that follow this counter's.
+    pub fn append(&mut self, later: &mut Self) {
+        self.counts += std::mem::take(&mut later.counts);
+        self.last_transaction = later.last_transaction;
+    }
+
     /// Returns and resets the counts. `len` is the encoded size of the counted changes.
     pub fn take(&mut self, len: usize) -> Counts<u64> {
         Counts {

@@ -91,6 +91,17 @@ impl TxnTracker {
         }
     }
 
+    /// Replaces [`TxnTracker::observe`] for all events of a plain transaction.
+    #[inline(always)]
+    pub(crate) fn commit_plain(&mut self, gtid: Option<&Gtid>, timestamp: u32) {
+        let progress = &mut self.progress;
+        progress.transactions += 1;
+        progress.timestamp = progress.timestamp.max(timestamp);
+        if let Some(gtid) = gtid {
+            progress.gtids.add(gtid);
+        }
+    }
+
     fn observe_closely(
         &mut self,
         file: u64,
@@ -189,12 +200,9 @@ impl TxnTracker {
 
     #[inline]
     fn commit(&mut self, file: u64, timestamp: u32) {
+        let gtid = self.open.gtid.take();
+        self.commit_plain(gtid.as_ref(), timestamp);
         let (progress, open) = (&mut self.progress, &mut self.open);
-        progress.transactions += 1;
-        progress.timestamp = progress.timestamp.max(timestamp);
-        if let Some(gtid) = open.gtid.take() {
-            progress.gtids.add(&gtid);
-        }
         if open.resolves_xa {
             progress.prepared.remove(&open.xid);
         } else if let Some(xa) = open.xa.take() {

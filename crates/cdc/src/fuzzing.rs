@@ -19,7 +19,7 @@ use jiff::tz::TimeZone;
 
 use crate::change::format::{self, ChangeEncoder, ChangeFormat, FormatOptions, MessageMeta};
 use crate::change::rules::{ChangeRules, OnUnknownTable};
-use crate::change::text::escape;
+use crate::change::text::{Output, escape};
 use crate::change::{ChangeStream, ResumeToken, StreamConfig, StreamError, StreamStep};
 use crate::executed::{ExecutedState, TxnTracker};
 use crate::filter::rewrite::{
@@ -332,7 +332,7 @@ pub fn values(data: &[u8]) {
     }
     let written = |codec: ColumnCodec, cell: &[u8]| {
         let (mut found, mut expected, zone) = (Vec::new(), Vec::new(), &TimeZone::UTC);
-        let outcome = format::canal::put_cell::<true>(&mut found, &codec, cell, zone);
+        let outcome = found.writing(|out| format::canal::put_cell::<true>(out, &codec, cell, zone));
         let general = codec
             .decode(cell)
             .and_then(|it| format::canal::put_value::<true>(&mut expected, it, zone));

@@ -31,6 +31,10 @@ pub enum MemoryUse {
     CanalBatches,
     /// Encoded entries that Canal clients share.
     SharedEntries,
+    /// Transactions that other threads encode ahead of their consumer.
+    Segments,
+    /// The indexes of batches, for the readers that will read them again.
+    BatchIndexes,
     /// What sinks have sent and their targets have not confirmed.
     SinkBatches,
 }
@@ -42,7 +46,7 @@ impl MemoryUse {
     fn twelfths(self) -> usize {
         match self {
             Self::LiveBatches | Self::SharedPackets | Self::SharedEntries => 1,
-            Self::RereadBatches | Self::SendBuffers => 2,
+            Self::RereadBatches | Self::SendBuffers | Self::Segments | Self::BatchIndexes => 2,
             Self::TableCaches | Self::CanalBatches => 3,
             Self::SinkBatches => 4,
         }
@@ -117,6 +121,11 @@ pub struct Reservation {
 impl Reservation {
     pub fn bytes(&self) -> usize {
         self.bytes
+    }
+
+    /// Moves all its bytes to a new reservation.
+    pub fn take(&mut self) -> Self {
+        std::mem::replace(self, self.budget.reservation(self.purpose))
     }
 
     /// How many more bytes the budget has room for now.

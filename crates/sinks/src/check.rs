@@ -34,11 +34,11 @@ pub fn check(
     let checking: LocalFuture<'_, _> = match settings {
         #[cfg(feature = "kafka")]
         SinkSettings::Kafka(settings, queue) => {
-            let topics = topics(queue, tables, &crate::kafka::Kafka::TOPICS, found);
+            let topics = topics(queue, tables, &crate::kafka::Kafka::RULES.topics, found);
             Box::pin(async move { crate::kafka::check(settings, &topics, found).await })
         }
         SinkSettings::RocketMq(settings, queue) => {
-            let topics = topics(queue, tables, &rocketmq::RocketMq::TOPICS, found);
+            let topics = topics(queue, tables, &rocketmq::RocketMq::RULES.topics, found);
             Box::pin(async move { rocketmq::check(settings, &topics, found).await })
         }
         #[cfg(feature = "sql")]

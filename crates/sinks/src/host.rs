@@ -11,8 +11,9 @@ use std::task::{Context, Poll};
 
 use binlog::format::FormatDescription;
 use binlog::position::LogOffset;
+use cdc::change::parallel::{EncoderFactory, ParallelStream};
 use cdc::change::rules::ChangeRules;
-use cdc::change::{ChangeStream, Checkpoint, ResumeToken, StreamConfig};
+use cdc::change::{Checkpoint, ResumeToken, StreamConfig};
 use cdc::counter::Counts;
 use cdc::filter::TableFilter;
 use cdc::schema::SchemaHistory;
@@ -53,7 +54,7 @@ pub trait ChangeSource {
     fn poll_advance(&mut self, task: &mut Context<'_>) -> Poll<Result<SourceStep, SinkError>>;
 
     /// Has the current change and its resume token.
-    fn stream(&self) -> &ChangeStream;
+    fn stream(&mut self) -> &mut ParallelStream;
 
     /// Completes when there may be more to read. Cancel safe.
     fn wait(&self) -> LocalFuture<'_, ()>;
@@ -64,6 +65,8 @@ pub trait ChangeSource {
 pub enum SourceStep {
     /// The stream has a new change.
     Change,
+    /// The stream has changes that one of the sink's encoders has encoded.
+    Encoded,
     /// A batch of the log is finished. The caller should yield to other tasks.
     Pause,
     /// The end of the log is reached.
@@ -79,6 +82,7 @@ pub trait SinkLog {
         &self,
         config: StreamConfig,
         start: ResumeToken,
+        encoders: Option<EncoderFactory>,
     ) -> LocalFuture<'_, Result<Box<dyn ChangeSource>, SinkError>>;
 
     /// Converts `token` for storage in a target. `has_gtids` says whether the latest transaction

@@ -84,6 +84,11 @@ impl InFlight {
         self.unsent_len >= self.batch_len
     }
 
+    /// Whether batches are still smaller than usual after a slow start.
+    pub(crate) fn is_starting(&self) -> bool {
+        self.batch_len < BATCH_LEN
+    }
+
     /// Ends the current batch and returns its end, unless it may not end here or makes no progress.
     pub(crate) fn end_batch(&mut self) -> Option<ResumeToken> {
         let end = (self.end).filter(|end| *end != self.sent || self.unsent_len > 0)?;

@@ -32,8 +32,10 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use binlog::table::full_name;
+use cdc::change::parallel::{EncoderFactory, ParallelStream};
 use cdc::change::rules::ConsumerNeeds;
 use cdc::change::{Change, Checkpoint, ResumeToken, StreamError};
+use cdc::counter::ChangeCounter;
 
 pub use self::check::{SourceTable, check};
 use self::host::{LocalFuture, SinkContext};
@@ -90,6 +92,17 @@ trait Sink {
 
     /// Adds a change to the batch, and returns how much the batch has grown.
     async fn take(&mut self, change: &Change<'_>) -> Result<usize, SinkError>;
+
+    /// Lets other threads encode a backlog for [`Sink::take_encoded`].
+    fn encoder_factory(&self) -> Option<EncoderFactory> {
+        None
+    }
+
+    /// As [`Sink::take`], for the changes that the stream has announced as encoded. `None` has them
+    /// come again one at a time.
+    fn take_encoded(&mut self, _: &mut ParallelStream, _: &mut ChangeCounter) -> Option<usize> {
+        None
+    }
 
     /// Sends the batch, which may be empty. `end` resumes after it.
     async fn send(&mut self, end: ResumeToken) -> Result<(), SinkError>;

@@ -54,7 +54,7 @@ pub(super) async fn follow(
                 cursor.confirm(changes.token());
                 changes.wait().await;
             }
-            ChangeStep::Pause => {}
+            ChangeStep::Pause | ChangeStep::Encoded => {}
             ChangeStep::Change => {
                 let change = changes.change();
                 if let ChangeBody::Rows(rows) = change.body {

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use binlog::gtid::Uuid;
 use binlog::position::LogOffset;
 use cdc::change::format::debezium::DecimalMode;
-use cdc::change::format::{ChangeEncoder, ChangeFormat, FormatOptions};
+use cdc::change::format::{ChangeFormat, FormatOptions};
 use cdc::change::rules::{
     self, Booleans, ChangeRules, ConsumerNeeds, DdlPattern, OnUnknownTable, Skip,
 };
@@ -202,7 +202,7 @@ impl Args {
             end,
             // Where the changes themselves appear, they are the sign of progress.
             shows_progress: !self.no_progress && !is_terminal && progress::is_enabled(),
-            printer: Printer::new(ChangeEncoder::new(format, options))?,
+            printer: Printer::new(format, options)?,
         };
         Ok((input, job))
     }

@@ -4,7 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use binlog::position::LogOffset;
-use cdc::change::{ChangeStream, StopCondition};
+use cdc::change::StopCondition;
+use cdc::change::parallel::ParallelStream;
+use cdc::schema::NOW;
 use jiff::Timestamp;
 
 use crate::config;
@@ -108,6 +110,17 @@ impl End {
         self.given.is_some()
     }
 
+    /// Up to where transactions may be encoded before [`End::is_passed`] has seen them.
+    pub(super) fn known_limit(&self) -> LogOffset {
+        let input = self.input.unwrap_or(NOW);
+        match (&self.given, &self.until) {
+            _ if self.snapshot.is_some() => LogOffset::default(),
+            (None | Some(StartPosition::Latest), _) => input,
+            (_, Some(StopCondition::Offset(until))) => input.min(*until),
+            _ => LogOffset::default(),
+        }
+    }
+
     pub(super) fn has_time(&self) -> bool {
         matches!(self.until, Some(StopCondition::Time(_)))
     }
@@ -159,17 +172,17 @@ impl End {
     }
 
     #[inline]
-    pub(super) fn is_passed(&self, stream: &ChangeStream) -> bool {
+    pub(super) fn is_passed(&self, stream: &ParallelStream) -> bool {
         let mut bounds = self.until.as_ref().into_iter();
         bounds.any(|until| stream.is_beyond(until))
             || (self.input).is_some_and(|end| stream.is_beyond(&StopCondition::Offset(end)))
             || (self.snapshot.as_ref()).is_some_and(|it| {
-                stream.snapshot_plan().is_empty() && !it.is_copying(stream.token())
+                stream.current().snapshot_plan().is_empty() && !it.is_copying(stream.token())
             })
     }
 
     /// Refuses an end that lies behind the default start, since nothing would be printed.
-    pub(super) fn check_ahead(&self, stream: &ChangeStream) -> Result<(), String> {
+    pub(super) fn check_ahead(&self, stream: &ParallelStream) -> Result<(), String> {
         let is_behind = match &self.until {
             Some(StopCondition::Time(time)) => *time <= now(),
             until => until.as_ref().is_some_and(|until| stream.is_beyond(until)),
@@ -184,7 +197,7 @@ impl End {
     }
 
     /// Warns if the input has ended before the position or GTID set that was asked for.
-    pub(super) fn warn_if_short(&self, stream: &ChangeStream) {
+    pub(super) fn warn_if_short(&self, stream: &ParallelStream) {
         if let Some(given @ (StartPosition::Position { .. } | StartPosition::After(_))) =
             &self.given
             && !self.until.as_ref().is_some_and(|it| stream.is_beyond(it))

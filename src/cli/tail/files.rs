@@ -15,11 +15,13 @@ use binlog::query::{QueryEvent, TxnControl};
 use binlog::scan::EventScanner;
 use binlog::{FIRST_EVENT, MAGIC};
 use bytes::Bytes;
+use cdc::change::parallel::{ParallelStep, ParallelStream};
 use cdc::change::{ChangeStream, ResumeToken, StreamStep};
 use cdc::executed::ExecutedState;
 
 use super::Job;
 use super::file_progress::FileProgress;
+use crate::feed::encoder_threads;
 
 const READ_LEN: usize = 256 << 10;
 const ENCRYPTED_MAGIC: &[u8] = b"\xfdbin";
@@ -43,48 +45,72 @@ pub(super) fn print(paths: &[PathBuf], job: &mut Job) -> Result<(), Box<dyn Erro
         offset: input.scanner.offset(),
     };
     let setup = job.selection.setup(None);
-    let mut stream = ChangeStream::new(setup, ResumeToken::before(start), ExecutedState::default());
+    let main = ChangeStream::new(setup, ResumeToken::before(start), ExecutedState::default());
+    let (mut stream, mut last_read) = (ParallelStream::new(main), None);
+    stream.set_encoders(
+        encoder_threads(),
+        job.printer.encoder_factory(),
+        job.end.known_limit(),
+    );
     loop {
         let step = stream.advance();
         // What stops the stream beyond the end does not matter to this run.
         if job.end.is_passed(&stream) {
             return Ok(());
         }
-        match step? {
-            StreamStep::Change => {
+        let from = match step? {
+            ParallelStep::Pause => continue,
+            ParallelStep::Encoded => {
+                job.printer.print_encoded(&mut stream)?;
+                continue;
+            }
+            ParallelStep::Stream(StreamStep::Change) => {
                 job.printer.print(&stream.change())?;
                 continue;
             }
-            StreamStep::Read => {}
-            StreamStep::ReadFrom(at) => {
-                if at.file != input.number {
-                    input = BinlogFile::open(paths, at.file)?;
-                }
-                input.seek(at.offset)?;
-            }
-            StreamStep::Wait => {
+            ParallelStep::Stream(StreamStep::Read) => None,
+            ParallelStep::Stream(StreamStep::ReadFrom(at)) => Some(at),
+            ParallelStep::Stream(StreamStep::Wait) => {
                 return Err("no source can give the schema that is needed".into());
             }
-        }
-        let batch = loop {
-            match input.read()? {
-                Some(batch) => break batch,
-                None if input.number + 1 == paths.len() as u64 => {
-                    stream.check_rules();
-                    job.end.warn_if_short(&stream);
-                    return Ok(());
-                }
-                None => input = BinlogFile::open(paths, input.number + 1)?,
-            }
         };
-        progress.reach(input.number as usize, input.scanner.offset());
-        let entries = 0..batch.entries().len();
-        stream.supply(
-            input.number,
-            Arc::clone(&input.name),
-            Arc::new(batch),
-            entries,
-        );
+        match (last_read.take()).unwrap_or_else(|| read_next(paths, &mut input, from)) {
+            Ok(Some(batch)) => {
+                progress.reach(input.number as usize, input.scanner.offset());
+                let (name, entries) = (Arc::clone(&input.name), 0..batch.entries().len());
+                (stream.main()).supply(input.number, name, Arc::new(batch), entries);
+            }
+            // The changes before the end or the error come first.
+            outcome if stream.drain() => last_read = Some(outcome),
+            outcome => {
+                outcome?;
+                stream.check_rules();
+                job.end.warn_if_short(&stream);
+                return Ok(());
+            }
+        }
+    }
+}
+
+/// The batch at `from`, or else the next one. `None` at the end of the last file.
+fn read_next<'a>(
+    paths: &'a [PathBuf],
+    input: &mut BinlogFile<'a>,
+    from: Option<LogOffset>,
+) -> Result<Option<Batch>, String> {
+    if let Some(at) = from {
+        if at.file != input.number {
+            *input = BinlogFile::open(paths, at.file)?;
+        }
+        input.seek(at.offset)?;
+    }
+    loop {
+        match input.read()? {
+            None if input.number + 1 < paths.len() as u64 => {
+                *input = BinlogFile::open(paths, input.number + 1)?;
+            }
+            batch => return Ok(batch),
+        }
     }
 }
 

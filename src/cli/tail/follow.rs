@@ -36,6 +36,7 @@ pub(super) async fn print(
         }
         match advance? {
             ChangeStep::Change => printer.print(&changes.change())?,
+            ChangeStep::Encoded => printer.print_encoded(changes.stream_mut())?,
             ChangeStep::Pause => runtime::yield_now().await,
             ChangeStep::Idle => {
                 printer.flush()?;

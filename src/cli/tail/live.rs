@@ -89,6 +89,7 @@ pub(super) fn print(mut source: SourceSettings, job: &mut Job) -> Result<(), Box
             }
         };
         job.end.locate_in(log, start.file)?;
+        changes.set_encoders(job.printer.encoder_factory(), job.end.known_limit());
         if job.start.is_none() {
             job.end.check_ahead(changes.stream())?;
         }

@@ -237,7 +237,9 @@ impl<'a> StoredLogReader<'a> {
 
     async fn open_reader(&self, start: ResumeToken, job: &Job) -> Fallible<ChangeReader> {
         let setup = job.selection.setup(Some(self.history.schemas().clone()));
-        Ok(ChangeReader::open(Rc::clone(&self.batch_cache), setup, start).await?)
+        let mut changes = ChangeReader::open(Rc::clone(&self.batch_cache), setup, start).await?;
+        changes.set_encoders(job.printer.encoder_factory(), job.end.known_limit());
+        Ok(changes)
     }
 
     /// Reads what the relay has stored since the last call. True if the schema history was loaded

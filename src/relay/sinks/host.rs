@@ -9,8 +9,10 @@ use std::task::{Context, Poll, ready};
 
 use binlog::format::FormatDescription;
 use binlog::position::LogOffset;
-use cdc::change::{ChangeStream, Checkpoint, ResumeToken, StreamConfig};
+use cdc::change::parallel::{EncoderFactory, ParallelStream};
+use cdc::change::{Checkpoint, ResumeToken, StreamConfig};
 use cdc::counter::Counts;
+use cdc::schema::NOW;
 use cdc::snapshot::SnapshotMode;
 use sinks::SinkError;
 use sinks::host::{
@@ -125,6 +127,7 @@ impl SinkLog for Host {
         &self,
         config: StreamConfig,
         start: ResumeToken,
+        encoders: Option<EncoderFactory>,
     ) -> LocalFuture<'_, Result<Box<dyn ChangeSource>, SinkError>> {
         Box::pin(async move {
             let start = start.max(self.wait_for_full_snapshot().await?.unwrap_or_default());
@@ -133,8 +136,11 @@ impl SinkLog for Host {
                 self.subscription.rules.clone(),
             );
             let batch_cache = Rc::clone(&self.batch_cache);
-            let reader =
+            let mut reader =
                 ChangeReader::open_with_snapshots(batch_cache, config, start, snapshots).await?;
+            if let Some(encoders) = encoders {
+                reader.set_encoders(encoders, NOW);
+            }
             Ok(Box::new(PolledReader {
                 reader: Some(reader),
                 advancing: Box::pin(None),
@@ -189,11 +195,7 @@ struct PolledReader<F> {
     advance: fn(ChangeReader) -> F,
 }
 
-impl<F> PolledReader<F> {
-    fn reader(&self) -> &ChangeReader {
-        self.reader.as_ref().expect("no advance is pending")
-    }
-}
+const NOT_ADVANCING: &str = "no advance is pending";
 
 impl<F> ChangeSource for PolledReader<F>
 where
@@ -208,6 +210,7 @@ where
         let reader = self.reader.insert(reader);
         Poll::Ready(match step {
             Ok(ChangeStep::Change) => Ok(SourceStep::Change),
+            Ok(ChangeStep::Encoded) => Ok(SourceStep::Encoded),
             Ok(ChangeStep::Pause) => Ok(SourceStep::Pause),
             Ok(ChangeStep::Idle) => Ok(match reader.wait_condition() {
                 WaitCondition::Schema(_) => SourceStep::AwaitingSchema,
@@ -218,12 +221,12 @@ where
         })
     }
 
-    fn stream(&self) -> &ChangeStream {
-        self.reader().stream()
+    fn stream(&mut self) -> &mut ParallelStream {
+        self.reader.as_mut().expect(NOT_ADVANCING).stream_mut()
     }
 
     fn wait(&self) -> LocalFuture<'_, ()> {
-        Box::pin(self.reader().wait())
+        Box::pin(self.reader.as_ref().expect(NOT_ADVANCING).wait())
     }
 }
 

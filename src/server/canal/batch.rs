@@ -234,7 +234,7 @@ pub(super) fn is_large(change: &Change<'_>) -> bool {
     // An event's own length says nothing if it is compressed.
     LARGE_LEN_MIN
         <= match change.body {
-            ChangeBody::Rows(rows) => rows.logged().data.len(),
+            ChangeBody::Rows(rows) => rows.logged().event_len,
             ChangeBody::Statement(statement) => statement.sql.len(),
             ChangeBody::Begin | ChangeBody::Commit(_) | ChangeBody::Snapshot(_) => 0,
         }
@@ -251,7 +251,7 @@ pub(super) fn encode(
         ChangeBody::Rows(rows) => rows.count(),
         _ => 0,
     };
-    let entry = Nested::<2>::open(out, ENTRY_FIELD);
+    let entry = Nested::open(out, ENTRY_FIELD, encoder.expected_len(change, rows));
     let contents = out.len();
     (encoder.write(change, 0..rows, out)).map_err(|cause| change.unwritable(cause))?;
     if out.len() > PACKET_LEN_MAX {

@@ -193,14 +193,13 @@ impl<E> CacheHandle<E> {
     }
 
     /// Ends the claim. Leaves `encoder`, whose position is `at`, to whoever gets there next.
-    pub(super) fn publish(&mut self, chunk: Option<EncodedChunk>, encoder: E, at: ResumeToken) {
-        let chunk = chunk.map(Arc::new);
+    pub(super) fn publish(&mut self, chunks: &[Arc<EncodedChunk>], encoder: E, at: ResumeToken) {
         let mut index = lock(&self.cache.index);
         index.remove_owned(self.id, self.owned_at.replace(at));
         index.encoders.entry(at).or_insert((self.id, Some(encoder)));
-        chunk.iter().for_each(|chunk| index.insert(chunk));
+        chunks.iter().for_each(|chunk| index.insert(chunk));
         drop(index);
-        chunk.into_iter().for_each(EncodedChunk::retain);
+        chunks.iter().cloned().for_each(EncodedChunk::retain);
         self.cache.released.notify();
     }
 }
@@ -260,7 +259,7 @@ mod tests {
         assert!(apart.is_only_reader() && !first.is_only_reader());
         assert_eq!(found(&mut first, token(100, 0), 1), "nothing");
         assert_eq!(found(&mut second, token(100, 0), 1), "busy");
-        first.publish(Some(chunk()), "encoder", token(400, 0));
+        first.publish(&[chunk().into()], "encoder", token(400, 0));
         for (at, expected) in [
             (token(50, 0), "nothing"),
             (token(100, 0), "after 0"),
@@ -292,7 +291,7 @@ mod tests {
             let context = &mut Context::from_waker(Waker::noop());
             assert!(wait.as_mut().poll(context).is_pending());
             match publishes {
-                true => encoding.publish(None, "encoder", token(100, 0)),
+                true => encoding.publish(&[], "encoder", token(100, 0)),
                 false => drop(encoding),
             }
             assert!(wait.poll(context).is_ready());

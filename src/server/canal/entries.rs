@@ -6,17 +6,17 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use cdc::change::format::canal_protobuf::CanalProtobuf;
-use cdc::change::format::debezium::DecimalMode;
-use cdc::change::format::{ChangeFormat, FormatOptions};
+use cdc::change::format::ChangeFormat;
 use cdc::change::{ResumeToken, StreamConfig, StreamError};
 use cdc::filter::Matcher;
+use cdc::memory::Reservation;
+use cdc::schema::NOW;
 
 use super::batch::{self, BatchBuilder};
 use super::cache::{CacheHandle, EncodedCaches, EncodedChunk, EntryEnd, Lookup};
+use super::encoder::{ChunkEncoder, EntryEncoder};
 use crate::feed::{
-    BatchCache, ChangeCounter, ChangeError, ChangeReader, ChangeStep, DetachedChangeReader,
-    WaitCondition,
+    BatchCache, ChangeError, ChangeReader, ChangeStep, DetachedChangeReader, WaitCondition,
 };
 use crate::runtime::{self, BlockingPool};
 use crate::server::{Core, CursorSnapshots};
@@ -32,12 +32,6 @@ static LARGE_ENTRIES: BlockingPool = BlockingPool::new("canal-large", 1);
 
 /// A change stream and its encoder, which a reader on any core can continue with.
 pub(super) type IdleEncoder = (DetachedChangeReader, Box<EntryEncoder>);
-
-/// The encoding state that goes with one change stream.
-pub(super) struct EntryEncoder {
-    format: CanalProtobuf,
-    counter: ChangeCounter,
-}
 
 /// The result of [`EntryReader::advance`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -65,6 +59,8 @@ pub(super) struct EntryReader {
     queue_version: u64,
     token: ResumeToken,
     source: EntrySource,
+    /// Set while `source` is a chunk of this reader's own stream, which it keeps between batches.
+    chunk_memory: Option<Reservation>,
     awaited: Awaited,
 }
 
@@ -113,6 +109,7 @@ impl EntryReader {
             client,
             token: start,
             source: EntrySource::Unknown,
+            chunk_memory: None,
             awaited: Awaited::OtherClient(0),
         }
     }
@@ -161,7 +158,7 @@ impl EntryReader {
         let step = match &mut self.source {
             EntrySource::Unknown => EntryStep::Busy,
             EntrySource::Cached(chunk, taken) if taken.end == chunk.entries.len() => {
-                self.token = chunk.end;
+                (self.token, self.chunk_memory) = (chunk.end, None);
                 EntryStep::Pause
             }
             EntrySource::Cached(chunk, taken) => {
@@ -177,8 +174,12 @@ impl EntryReader {
             }
             EntrySource::Encoding(Encoding { changes, .. }) => {
                 let step = changes.advance().await;
-                self.token = changes.token();
+                let start = std::mem::replace(&mut self.token, changes.token());
                 match step? {
+                    ChangeStep::Encoded => {
+                        self.take_encoded(batch, start);
+                        return Ok(EntryStep::Pause);
+                    }
                     ChangeStep::Change => EntryStep::Entries,
                     ChangeStep::Pause => EntryStep::Pause,
                     ChangeStep::Idle => {
@@ -261,20 +262,27 @@ impl EntryReader {
     /// Shares what it has encoded into `batch`, and lets other clients continue from here. Call it
     /// before passing in another batch.
     pub(super) fn publish(&mut self, batch: &BatchBuilder) {
-        let EntrySource::Encoding(encoding) =
+        if self.chunk_memory.is_none()
+            && let EntrySource::Encoding(encoding) =
+                std::mem::replace(&mut self.source, EntrySource::Unknown)
+        {
+            encoding.publish(&mut self.cache, batch, self.token, None);
+        }
+    }
+
+    /// Continues with the chunk that another thread has encoded, from `start` to the reader's token.
+    fn take_encoded(&mut self, batch: &BatchBuilder, start: ResumeToken) {
+        let EntrySource::Encoding(mut encoding) =
             std::mem::replace(&mut self.source, EntrySource::Unknown)
         else {
-            return;
+            unreachable!("only an encoding reader has a stream");
         };
-        let (bytes, end) = (batch.since(encoding.offset), self.token);
-        let chunk = (encoding.chunk)
-            .filter(|it| end > it.start && bytes.len() <= CHUNK_LEN_MAX)
-            .map(|it| EncodedChunk {
-                end,
-                bytes: Bytes::copy_from_slice(bytes),
-                ..it
-            });
-        (self.cache).publish(chunk, (encoding.changes.detach(), encoding.encoder), end);
+        let (stream, end) = (encoding.changes.stream_mut(), self.token);
+        let encoded: &mut ChunkEncoder = stream.encoded();
+        let chunk = Arc::new(encoded.take_chunk((start, end), &mut encoding.encoder));
+        (self.token, self.chunk_memory) = (start, Some(stream.take_memory()));
+        encoding.publish(&mut self.cache, batch, start, Some(&chunk));
+        self.source = EntrySource::Cached(chunk, 0..0);
     }
 
     /// Completes when [`EntryReader::advance`] may have more, and at a reload, a seek or a stop.
@@ -308,7 +316,12 @@ impl EntryReader {
                     Some((changes, encoder)) => {
                         (changes.attach(Rc::clone(&self.batch_cache)), encoder)
                     }
-                    None => (self.open_changes().await?, self.new_encoder()),
+                    None => {
+                        let mut changes = self.open_changes().await?;
+                        let subscription = &self.client.subscription;
+                        changes.set_encoders(ChunkEncoder::factory(subscription), NOW);
+                        (changes, Box::new(EntryEncoder::new(subscription)))
+                    }
                 };
                 let chunk = (!self.cache.is_only_reader()).then(|| EncodedChunk {
                     start: self.token,
@@ -358,16 +371,27 @@ impl EntryReader {
             advances_schemas: false,
         }
     }
+}
 
-    fn new_encoder(&self) -> Box<EntryEncoder> {
-        let format = CanalProtobuf::new(FormatOptions {
-            time_zone: self.client.subscription.time_zone.clone(),
-            canal_gtids: self.client.subscription.canal.settings.gtids,
-            name: String::new(),
-            schemas: false,
-            decimals: DecimalMode::default(),
+impl Encoding {
+    /// Ends the claim. Its entries in `batch` end at `end`, and `next` follows them.
+    fn publish(
+        self,
+        cache: &mut CacheHandle<IdleEncoder>,
+        batch: &BatchBuilder,
+        end: ResumeToken,
+        next: Option<&Arc<EncodedChunk>>,
+    ) {
+        let (bytes, is_shared) = (batch.since(self.offset), self.chunk.is_some());
+        let own = (self.chunk).filter(|it| end > it.start && bytes.len() <= CHUNK_LEN_MAX);
+        let own = own.map(|it| EncodedChunk {
+            end,
+            bytes: Bytes::copy_from_slice(bytes),
+            ..it
         });
-        let counter = ChangeCounter::default();
-        Box::new(EntryEncoder { format, counter })
+        let shared = next.filter(|it| is_shared && it.end > end).cloned();
+        let chunks = Vec::from_iter(own.map(Arc::new).into_iter().chain(shared));
+        let at = next.map_or(end, |it| it.end);
+        cache.publish(&chunks, (self.changes.detach(), self.encoder), at);
     }
 }

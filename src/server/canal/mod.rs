@@ -5,6 +5,7 @@ mod auth;
 mod batch;
 mod cache;
 mod client;
+mod encoder;
 mod entries;
 mod filter;
 mod positions;

@@ -1,7 +1,9 @@
 //! One binlog dump, from the request to the end of the connection.
 
+mod direct;
 mod gtid_skip;
 mod locate;
+mod passthrough;
 mod repack;
 mod sender;
 mod session;
@@ -89,7 +91,7 @@ pub(super) async fn serve(
         file: None,
     };
     let metrics = connection.subscription.stored.metrics();
-    let meter = metrics.open_meter(Some(client_info(connection, request.as_ref().ok())));
+    let meter = Arc::new(metrics.open_meter(Some(client_info(connection, request.as_ref().ok()))));
     let mut _stop_delay = None;
     let dump = async {
         let request = request.map_err(|error| DumpError::Fatal(error.to_string()))?;
@@ -97,6 +99,7 @@ pub(super) async fn serve(
         let mut sender = unless_closed(Box::pin(starting), &mut closed).await?;
         _stop_delay = Some(core.delay_stop());
         let outcome = unless_closed(pin!(sender.run()), &mut closed).await;
+        sender.take_back_from_ingest();
         (sender
             .subscription
             .close(connection, sender.session.sent_until()))
@@ -136,7 +139,7 @@ async fn unless_closed<T>(
 /// Finds and checks the start position, and adds the opening events to `stream`.
 async fn start<'a, 'c>(
     connection: &'c MySqlConnection,
-    meter: &'a Meter,
+    meter: &'a Arc<Meter>,
     request: &DumpRequest,
     stream: &'a mut EventStream<'c>,
     writer: &'a mut PacketWriter<'c>,
@@ -207,6 +210,7 @@ async fn start<'a, 'c>(
         meter,
         metered: (at, 0),
         transactions: 0,
+        passthrough: Default::default(),
     })
 }
 

@@ -136,6 +136,18 @@ impl<'a> PacketBuffer<'a> {
         self.len() == 0
     }
 
+    /// The number of the next packet.
+    pub(super) fn sequence(&self) -> u8 {
+        self.sequence
+    }
+
+    /// Accounts for packets that were sent past it while it was empty. `sequence` follows them.
+    pub(super) fn add_sent(&mut self, sequence: u8, event_bytes: u64) {
+        debug_assert!(self.is_empty());
+        (self.sequence, self.savepoint) = (sequence, None);
+        self.event_bytes += event_bytes;
+    }
+
     /// Allows the events of `batch` from `first` on to be added as shared packets.
     pub(super) fn begin_range(&mut self, batch: &Arc<Batch>, first: &BatchEntry) {
         if !self.is_encrypted {

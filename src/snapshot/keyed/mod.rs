@@ -400,7 +400,7 @@ impl Replay<'_> {
             let is_done = item.is_none();
             if let Some(WindowItem::Rows) = item {
                 let rows = self.window.rows();
-                (count, len) = (count + rows.count(), len + rows.logged().data.len());
+                (count, len) = (count + rows.count(), len + rows.logged().event_len);
                 has_only_inserts &= rows.operation == Operation::Insert;
             }
             if let Some(Err(interruption)) = item.map(|it| self.take(it, begin)) {

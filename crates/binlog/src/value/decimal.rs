@@ -69,15 +69,21 @@ impl ShortDecimal {
         })
     }
 
-    /// As [`Decimal::unscaled`].
+    /// The value without its point, and how many bytes [`Decimal::unscaled`] would give for it.
     #[inline]
-    pub fn unscaled(self, scale: u8, buffer: &mut [u8; 8]) -> &[u8] {
+    pub fn unscaled_number(self, scale: u8) -> (i64, usize) {
         let unit = u64::from(super::POWERS_OF_TEN[usize::from(scale)]);
         let magnitude = (self.whole * unit + u64::from(self.fraction)) as i64;
         let number = if self.negative { -magnitude } else { magnitude };
-        *buffer = number.to_be_bytes();
         let sign_bits = (number ^ number >> 63).leading_zeros();
-        &buffer[(sign_bits as usize - 1) / 8..]
+        (number, 8 - (sign_bits as usize - 1) / 8)
+    }
+
+    /// As [`Decimal::unscaled`].
+    pub fn unscaled(self, scale: u8, buffer: &mut [u8; 8]) -> &[u8] {
+        let (number, len) = self.unscaled_number(scale);
+        *buffer = number.to_be_bytes();
+        &buffer[8 - len..]
     }
 }
 

@@ -67,6 +67,7 @@ pub struct TraversalBudget(usize);
 
 impl TraversalBudget {
     /// Enough to visit each part of `document` once.
+    #[inline]
     pub fn of(document: &[u8]) -> Self {
         Self(document.len() + 1)
     }

@@ -66,6 +66,7 @@ pub enum TemporalEncoding {
 
 impl TemporalEncoding {
     /// The number of digits in the fraction of a second.
+    #[inline]
     pub fn digits(self) -> u8 {
         match self {
             Self::Old => 0,
@@ -236,9 +237,15 @@ impl Date {
     /// Days since 1970, unless the calendar has no such date.
     #[inline]
     pub fn epoch_day(self) -> Option<i64> {
-        let date = jiff::civil::Date::new(self.year as i16, self.month as i8, self.day as i8);
-        let since = date.ok()?.duration_since(jiff::civil::date(1970, 1, 1));
-        Some(since.as_secs() / DAY_SECONDS)
+        if !(1..=12).contains(&self.month) || !(1..=28).contains(&self.day) || self.year > 9999 {
+            jiff::civil::Date::new(self.year as i16, self.month as i8, self.day as i8).ok()?;
+        }
+        // Counts from March of the year -400, so that a leap day comes last. This is several times
+        // as fast as jiff's difference of two dates.
+        let year = u32::from(self.year) + 400 - u32::from(self.month <= 2);
+        let days_before_month = (153 * ((u32::from(self.month) + 9) % 12) + 2) / 5;
+        let days = year * 365 + year / 4 - year / 100 + year / 400 + days_before_month;
+        Some(i64::from(days + u32::from(self.day)) - 865_566)
     }
 }
 
@@ -311,5 +318,25 @@ impl Timestamp {
     #[inline]
     pub fn is_zero(self) -> bool {
         self.seconds == 0 && self.fraction.micros == 0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn epoch_days_agree_with_jiff() {
+        let years = (0..=9999).filter(|it| it % 100 < 5 || (1960..2040).contains(it));
+        for year in years.chain([10_000, u16::MAX / 4]) {
+            for (month, day) in
+                (0..=13).flat_map(|it| [0, 1, 28, 29, 30, 31, 32].map(|day| (it, day)))
+            {
+                let date = jiff::civil::Date::new(year as i16, month as i8, day as i8).ok();
+                let since = date.map(|it| it.duration_since(jiff::civil::date(1970, 1, 1)));
+                let expected = since.map(|it| it.as_secs() / 86_400);
+                assert_eq!(Date { year, month, day }.epoch_day(), expected, "{date:?}");
+            }
+        }
     }
 }

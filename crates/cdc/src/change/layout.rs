@@ -88,6 +88,7 @@ impl TableLayout {
         &self.table.columns[field.index]
     }
 
+    #[inline]
     pub(super) fn is_versioned(&self) -> bool {
         self.row_end.is_some()
     }
@@ -127,7 +128,7 @@ impl LayoutColumn {
                 _ if before.len() <= 8 => {
                     before.len() == after.len() && little_endian(before) == little_endian(after)
                 }
-                _ => before == after,
+                _ => before.first_chunk::<8>() == after.first_chunk() && before == after,
             },
             (Cell::Null, Cell::Null) | (_, Cell::Absent) => true,
             _ => false,
@@ -159,23 +160,37 @@ pub(crate) fn declared(ty: &DataType, mariadb: bool) -> DeclaredType {
 /// What a consumer has derived from each [`TableLayout`]. It empties itself when it has taken more
 /// than its share of the memory budget.
 pub struct LayoutCache<T> {
-    by_id: HashMap<u64, T>,
+    entries: Vec<(u64, T)>,
+    by_id: HashMap<u64, u32>,
+    /// By the low bits of a layout's id, the index that it last led to. This saves hashing.
+    hints: [u32; HINTS],
     reservation: Reservation,
 }
+
+const HINTS: usize = 64;
 
 impl<T> Default for LayoutCache<T> {
     fn default() -> Self {
         Self {
+            entries: Vec::new(),
             by_id: HashMap::default(),
+            hints: [0; HINTS],
             reservation: MEMORY.reservation(MemoryUse::TableCaches),
         }
     }
 }
 
 impl<T> LayoutCache<T> {
+    #[inline(always)]
+    fn hinted(&self, layout: &TableLayout) -> Option<usize> {
+        let index = self.hints[layout.id as usize % HINTS] as usize;
+        (self.entries.get(index)?.0 == layout.id).then_some(index)
+    }
+
     #[inline]
     pub fn get(&self, layout: &TableLayout) -> Option<&T> {
-        self.by_id.get(&layout.id)
+        let hashed = || self.by_id.get(&layout.id).map(|it| *it as usize);
+        Some(&self.entries[self.hinted(layout).or_else(hashed)?].1)
     }
 
     /// For values that are built asynchronously or may fail. Keeps a value that is already there.
@@ -183,25 +198,37 @@ impl<T> LayoutCache<T> {
         self.get_or_insert_with(layout, || value)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get_or_insert_with(
         &mut self,
         layout: &TableLayout,
         build: impl FnOnce() -> T,
     ) -> &mut T {
+        let index = match self.hinted(layout) {
+            Some(index) => index,
+            None => self.find_or_insert(layout, build),
+        };
+        &mut self.entries[index].1
+    }
+
+    #[inline(never)]
+    fn find_or_insert(&mut self, layout: &TableLayout, build: impl FnOnce() -> T) -> usize {
         /// An estimate for each column. A table costs as much as a few more.
         const COLUMN_BYTES: usize = 320;
         if self.reservation.is_over_budget() {
             self.clear();
         }
-        self.by_id.entry(layout.id).or_insert_with(|| {
+        let index = *self.by_id.entry(layout.id).or_insert_with(|| {
             (self.reservation).grow((layout.fields.len() + 4) * COLUMN_BYTES);
-            build()
-        })
+            self.entries.push((layout.id, build()));
+            self.entries.len() as u32 - 1
+        });
+        self.hints[layout.id as usize % HINTS] = index;
+        index as usize
     }
 
     pub fn values(&self) -> impl Iterator<Item = &T> {
-        self.by_id.values()
+        self.entries.iter().map(|(_, value)| value)
     }
 
     pub fn clear(&mut self) {

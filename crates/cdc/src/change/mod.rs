@@ -8,8 +8,10 @@ mod checkpoint;
 mod decoder;
 pub mod format;
 pub mod layout;
+pub mod parallel;
 mod prescan;
 pub mod rules;
+mod segment;
 mod selection;
 mod skipper;
 mod splitter;
@@ -221,12 +223,13 @@ pub struct Rows<'a> {
 }
 
 impl<'a> Rows<'a> {
+    #[inline]
     pub fn count(&self) -> usize {
         self.block.row_count
     }
 
     /// The row before and after the change. An insert's or delete's other image is all absent.
-    #[inline]
+    #[inline(always)]
     pub fn images(&self, row: usize) -> (RowImage<'a>, RowImage<'a>) {
         let (before, after) = self.block.row(row);
         match self.operation {
@@ -236,6 +239,7 @@ impl<'a> Rows<'a> {
     }
 
     /// Resumes at `row`. Its `row` is that row's index in the event.
+    #[inline]
     pub fn token_at(&self, row: usize) -> ResumeToken {
         ResumeToken {
             row: self.start.row + row as u32,
@@ -268,6 +272,7 @@ impl<'a> Rows<'a> {
         decoder::visible_operation(self.layout, self.block).is_none()
     }
 
+    #[inline]
     pub fn event_type(&self) -> CanalEventType {
         self.operation.into()
     }

@@ -39,6 +39,8 @@ pub(super) struct TxnPrescan {
     pub rolled_back: Vec<Range<u64>>,
     /// The whole transaction, or nothing if it is too large.
     pub held: VecDeque<TxnSlice>,
+    /// Whether it has statements, is compressed, or is an XA transaction.
+    pub is_special: bool,
     held_bytes: usize,
     events: u64,
     savepoints: HashMap<String, u64>,
@@ -47,7 +49,7 @@ pub(super) struct TxnPrescan {
 impl TxnPrescan {
     /// Forgets the transaction and keeps the buffers.
     pub(super) fn reset(&mut self) {
-        (self.outcome, self.gtid) = (TxnOutcome::Committed, None);
+        (self.outcome, self.gtid, self.is_special) = (TxnOutcome::Committed, None, false);
         (self.held_bytes, self.events) = (0, 0);
         self.rolled_back.clear();
         self.held.clear();
@@ -87,6 +89,9 @@ impl TxnPrescan {
             EventType::XA_PREPARE if !commits_in_one_phase(event) => {
                 self.outcome = TxnOutcome::Prepared
             }
+            EventType::TRANSACTION_PAYLOAD | EventType::EXECUTE_LOAD_QUERY => {
+                self.is_special = true
+            }
             EventType::INCIDENT => return Err(incident(event)),
             // A server marks the event when it has decrypted what follows.
             EventType::START_ENCRYPTION if event.flags() & flag::IGNORABLE == 0 => {
@@ -105,7 +110,9 @@ impl TxnPrescan {
     }
 
     fn statement(&mut self, query: QueryEvent<'_>) -> Result<(), String> {
-        match query.control() {
+        let control = query.control();
+        self.is_special |= !matches!(control, Some(TxnControl::Begin | TxnControl::Commit));
+        match control {
             Some(TxnControl::Rollback | TxnControl::XaRollback(_)) => {
                 self.outcome = TxnOutcome::RolledBack
             }

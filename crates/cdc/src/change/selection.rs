@@ -1,5 +1,7 @@
 //! The tables that a stream delivers.
 
+use std::sync::Arc;
+
 use crate::filter::statement::NameFilter;
 use crate::filter::{ConsumerKind, MatchError, Matcher};
 
@@ -27,6 +29,23 @@ impl FromIterator<(Matcher, usize)> for TableSelection {
 impl TableSelection {
     pub(super) fn takes_all(&self) -> bool {
         self.filters.is_empty()
+    }
+
+    /// The same filters with empty caches.
+    pub(super) fn fork(&self) -> Self {
+        let own = &self.filters[..self.filters.len() - usize::from(self.has_snapshot_filter)];
+        let fork = |(matcher, index): &(Matcher, usize)| {
+            (Matcher::new(Arc::clone(matcher.filter())), *index)
+        };
+        Self {
+            consumer_kind: self.consumer_kind,
+            ..own.iter().map(fork).collect()
+        }
+    }
+
+    #[inline]
+    pub(super) fn has_snapshot_filter(&self) -> bool {
+        self.has_snapshot_filter
     }
 
     /// Replaces the filter that omits the tables which no snapshot covers yet.

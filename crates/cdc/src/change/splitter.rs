@@ -7,6 +7,7 @@ use binlog::batch::{Batch, BatchEntry};
 use binlog::compressed::TransactionPayload;
 use binlog::event::EventType;
 use binlog::position::LogOffset;
+use binlog::query::QueryEvent;
 
 use super::{EventInfo, StreamError};
 use crate::limits;
@@ -27,7 +28,7 @@ pub(super) struct FileBatch {
 /// One or more consecutive events that belong to one transaction, or to none.
 ///
 /// A compressed transaction yields the slices of its contents, and then its payload event.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub(super) struct TxnSlice {
     pub source: Arc<FileBatch>,
     pub range: Range<usize>,
@@ -90,6 +91,14 @@ impl TxnSlice {
         !self.source.is_decompressed() && (first.starts_transaction() || first.is_outside())
     }
 
+    /// Whether it has a statement that does not just begin or end a transaction.
+    pub(super) fn may_have_ddl(&self) -> bool {
+        let batch = &self.source.batch;
+        let mut statements = self.entries().iter().filter(|it| it.kind.is_statement());
+        statements
+            .any(|it| !QueryEvent::parse(batch.event(it)).is_ok_and(|it| it.control().is_some()))
+    }
+
     /// Where it ends, if no transaction is open there.
     pub(super) fn boundary(&self) -> Option<LogOffset> {
         let (source, last) = (&self.source, self.entries().last()?);
@@ -130,6 +139,11 @@ impl TxnSplitter {
             payload: None,
         };
         (self.current, self.jump) = (Some((Arc::new(source), entries)), None);
+    }
+
+    /// As [`TxnSplitter::supply`], for events that another splitter has yielded.
+    pub(super) fn supply_slice(&mut self, slice: TxnSlice) {
+        (self.current, self.jump) = (Some((slice.source, slice.range)), None);
     }
 
     /// Continues from `to`, which must be a transaction boundary.

@@ -6,10 +6,11 @@ use std::mem;
 use std::ops::Range;
 use std::sync::Arc;
 
-use binlog::batch::Batch;
+use binlog::batch::{Batch, BatchEntry};
 use binlog::format::FormatDescription;
 use binlog::gtid::{Gtid, GtidSet};
 use binlog::gtid_event::gtid_of;
+use binlog::plain::PlainTransaction;
 use binlog::position::LogOffset;
 use binlog::query::QueryEvent;
 use binlog::scan::EventScanner;
@@ -18,6 +19,7 @@ use bytes::Bytes;
 use super::decoder::{ChangeDecoder, DecodeStep};
 use super::prescan::{TxnOutcome, TxnPrescan};
 use super::rules::{ChangeRules, ConsumerNeeds};
+use super::segment::{Segment, SegmentBuilder};
 use super::skipper::TxnSkipper;
 use super::splitter::{FileBatch, TxnSlice, TxnSplitter};
 use super::{Change, ResumeToken, StreamError, TableSelection};
@@ -93,6 +95,13 @@ pub struct ChangeStream {
     xa_commit: VecDeque<TxnSlice>,
     /// The slice that the decoder is working on.
     slice: Option<TxnSlice>,
+    pub(super) segments: SegmentBuilder,
+    /// A slice whose DDL must not be applied before the segments are delivered.
+    postponed: Option<TxnSlice>,
+    /// In a fork, the slices of its segment that are still to come, last first.
+    loaded: Vec<TxnSlice>,
+    /// Set in a fork while it may take the plain path.
+    pauses_between_txns: bool,
     stopped: Option<StreamError>,
     has_warned_of_sources: bool,
 }
@@ -101,21 +110,46 @@ impl ChangeStream {
     /// `executed` is the log's state at `start.at`, where the first batch must begin.
     pub fn new(config: StreamConfig, start: ResumeToken, executed: ExecutedState) -> Self {
         Self {
+            history: config.advances_schemas.then(|| config.schemas.clone()),
+            ..Self::with_decoder(ChangeDecoder::new(config), start, executed)
+        }
+    }
+
+    fn with_decoder(decoder: ChangeDecoder, start: ResumeToken, executed: ExecutedState) -> Self {
+        Self {
             splitter: TxnSplitter::default(),
             skipper: TxnSkipper::default(),
             prescan: TxnPrescan::default(),
             tracker: TxnTracker::new(executed),
-            history: config.advances_schemas.then(|| config.schemas.clone()),
-            decoder: ChangeDecoder::new(config),
+            history: None,
+            decoder,
             phase: StreamPhase::Prescanning,
             token: start,
             end: start,
             gtid: None,
             xa_commit: VecDeque::new(),
             slice: None,
+            segments: SegmentBuilder::default(),
+            postponed: None,
+            loaded: Vec::new(),
+            pauses_between_txns: false,
             stopped: None,
             has_warned_of_sources: false,
         }
+    }
+
+    /// A stream with the same settings, for [`ChangeStream::load`].
+    pub(super) fn fork(&self) -> Self {
+        Self::with_decoder(self.decoder.fork(), self.token, ExecutedState::default())
+    }
+
+    /// Starts a fork on `segment`, wherever it was. It asks for a batch at the segment's end.
+    pub(super) fn load(&mut self, segment: &Segment) {
+        self.decoder.reset();
+        self.move_to(ResumeToken::before(segment.start));
+        (self.splitter, self.slice, self.stopped) = (TxnSplitter::default(), None, None);
+        self.tracker = TxnTracker::new(segment.executed.clone());
+        self.loaded = segment.slices.iter().rev().cloned().collect();
     }
 
     /// Resumes after the last change, and after whatever has been skipped since.
@@ -212,7 +246,11 @@ impl ChangeStream {
     /// Warns about rules that name tables which the log has not shown. Call it once, at the log's
     /// end.
     pub fn check_rules(&self) {
-        self.decoder.check_rules(self.token.at);
+        self.check_rules_with(std::iter::empty());
+    }
+
+    pub(super) fn check_rules_with<'a>(&'a self, forks: impl Iterator<Item = &'a Self>) {
+        (self.decoder).check_rules(forks.map(|it| &it.decoder), self.token.at);
     }
 
     /// The change that the last [`StreamStep::Change`] announced.
@@ -241,6 +279,33 @@ impl ChangeStream {
             .inspect_err(|stopped| self.stopped = Some(stopped.clone()))
     }
 
+    /// As [`ChangeStream::advance`] for a fork, but passes the changes to `take` until it declines
+    /// one. Moves `taken` past those that it has accepted.
+    pub(super) fn run(
+        &mut self,
+        taken: &mut ResumeToken,
+        mut take: impl FnMut(&Change<'_>) -> bool,
+    ) -> Result<StreamStep, StreamError> {
+        self.pauses_between_txns = self.decoder.has_plain_path();
+        let step = loop {
+            match self.advance_or_pause() {
+                Ok(None)
+                    if matches!(self.phase, StreamPhase::Prescanning)
+                        && self.pauses_between_txns =>
+                {
+                    self.run_plain(&mut take);
+                }
+                Ok(None) => continue,
+                Ok(Some(StreamStep::Change)) if take(&self.change()) => {}
+                Ok(Some(step)) => break Ok(step),
+                Err(error) => break Err(error),
+            }
+            *taken = self.token;
+        };
+        self.pauses_between_txns = false;
+        step
+    }
+
     fn step(&mut self) -> Result<Option<StreamStep>, StreamError> {
         loop {
             if let Some(slice) = &mut self.slice {
@@ -267,7 +332,17 @@ impl ChangeStream {
                 self.slice = (self.prescan.held.pop_front()).or_else(|| self.xa_commit.pop_front());
                 if self.slice.is_none() {
                     self.move_to(self.end);
+                    if self.pauses_between_txns {
+                        return Ok(None);
+                    }
                 }
+                continue;
+            }
+            if self.segments.has_closed() {
+                return Ok(None);
+            }
+            if let Some(slice) = self.postponed.take() {
+                self.prescan(slice)?;
                 continue;
             }
             if matches!(self.phase, StreamPhase::Prescanning) && self.take_plain()? {
@@ -277,6 +352,11 @@ impl ChangeStream {
                 return Ok(None);
             }
             let Some(slice) = self.splitter.next_slice()? else {
+                if let Some(slice) = self.loaded.pop() {
+                    self.skipper.begin_batch(&slice.source.batch);
+                    self.splitter.supply_slice(slice);
+                    return Ok(None);
+                }
                 return Ok(Some(
                     self.splitter
                         .seek_target()
@@ -288,10 +368,43 @@ impl ChangeStream {
                     self.phase = StreamPhase::Delivering;
                 }
                 self.slice = Some(slice);
+            } else if self.history.is_some() && self.segments.is_busy() && slice.may_have_ddl() {
+                self.postponed = Some(slice);
+                return Ok(None);
             } else {
                 self.prescan(slice)?;
             }
         }
+    }
+
+    /// In a fork, passes the changes of plain transactions to `take`, for as long as it accepts
+    /// them. [`ChangeStream::advance`] continues wherever it stops.
+    #[inline]
+    pub(super) fn run_plain(&mut self, take: &mut impl FnMut(&Change<'_>) -> bool) {
+        let Some((source, unread)) = self.splitter.unread() else {
+            return;
+        };
+        let (batch, decoder) = (&*source.batch, &mut self.decoder);
+        decoder.begin_plain();
+        while let entries @ [first, ..] = &batch.entries()[unread.clone()]
+            && self.token == ResumeToken::before(source.at(batch.start_of(first)))
+            && let Some(PlainTransaction {
+                entries: events @ [.., last],
+                ..
+            }) = PlainTransaction::find(batch, entries, BatchEntry::is_plain_change)
+            && let Ok(gtid) = gtid_of(batch.event(first))
+            && decoder.rules().takes_source(gtid.as_ref())
+        {
+            // The general path may count the transaction again, which is harmless in a fork.
+            self.tracker
+                .commit_plain(gtid.as_ref(), batch.event(last).timestamp());
+            let gtids = (gtid, &self.tracker.executed().gtids);
+            match decoder.decode_plain((source, events), gtids, &mut self.token, take) {
+                Some(()) => unread.start += events.len(),
+                None => break,
+            }
+        }
+        decoder.finish();
     }
 
     /// The fast path for plain transactions, which need no prescan. Skips those that change only
@@ -308,13 +421,23 @@ impl ChangeStream {
                 self.skipper
                     .find_plain(batch, entries, self.decoder.selection())
         {
-            // The tracker needs only the two ends of a plain transaction.
-            for entry in [first, last] {
-                (self.tracker.observe(source.file, batch, entry))
-                    .map_err(|bad| source.stop(entry, bad.cause))?;
-            }
+            let gtid = gtid_of(batch.event(first)).map_err(|cause| source.stop(first, cause))?;
+            self.tracker
+                .commit_plain(gtid.as_ref(), batch.event(last).timestamp());
             let (start, end) = (unread.start, source.at(batch.end_of(last)));
             unread.start += events.len();
+            if (!is_excluded || self.segments.is_busy())
+                && !self.decoder.is_copying()
+                && (self.segments).admits(self.token, (end, batch.end()), self.tracker.executed())
+            {
+                self.segments.push(source, start..unread.start);
+                self.segments.end_transaction(end);
+                self.token = ResumeToken::before(end);
+                match self.segments.has_closed() {
+                    true => return Ok(true),
+                    false => continue,
+                }
+            }
             // A stream that resumes inside the transaction must still deliver its COMMIT.
             if is_excluded && is_boundary(self.token) {
                 #[cfg(any(test, fuzzing))]
@@ -324,8 +447,7 @@ impl ChangeStream {
             }
             #[cfg(any(test, fuzzing))]
             crate::fuzzing::reached(crate::fuzzing::FastPath::PlainTransaction);
-            self.prescan.gtid =
-                gtid_of(batch.event(first)).map_err(|cause| source.stop(first, cause))?;
+            self.prescan.gtid = gtid;
             self.prescan.hold(TxnSlice {
                 source: Arc::clone(source),
                 range: start..unread.start,
@@ -391,9 +513,32 @@ impl ChangeStream {
             (None, _) => {}
             (Some(_), &StreamPhase::PrescanningPrepared(start)) => self.deliver(start),
             (Some(end), _) if is_outside => self.move_to(ResumeToken::before(end)),
-            (Some(end), _) => self.finish_prescan(end, prepared_at),
+            (Some(end), _) => {
+                if !self.try_add_to_segment(end) {
+                    self.finish_prescan(end, prepared_at);
+                }
+            }
         }
         Ok(())
+    }
+
+    /// Leaves the prescanned transaction that ends at `end` to a fork, if it can.
+    fn try_add_to_segment(&mut self, end: LogOffset) -> bool {
+        let (prescan, executed) = (&self.prescan, self.tracker.executed());
+        let is_added = !prescan.is_special
+            && prescan.outcome == TxnOutcome::Committed
+            && !self.decoder.is_copying()
+            && (prescan.held.back()).is_some_and(|last| {
+                (self.segments).admits(self.token, (end, last.source.batch.end()), executed)
+            });
+        if is_added {
+            for slice in &prescan.held {
+                self.segments.push(&slice.source, slice.range.clone());
+            }
+            self.segments.end_transaction(end);
+            self.move_to(ResumeToken::before(end));
+        }
+        is_added
     }
 
     fn finish_prescan(&mut self, end: LogOffset, prepared_at: Option<LogOffset>) {

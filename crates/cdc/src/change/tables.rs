@@ -2,20 +2,19 @@
 
 use std::hash::BuildHasher;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use binlog::columns::MappedColumns;
 use binlog::event::Event;
 use binlog::format::FormatDescription;
 use binlog::position::LogOffset;
-use binlog::table::{TableMap, TableMapCache, TableName};
+use binlog::table::{RowsHeader, TableMap, TableMapCache, TableName};
 use binlog::value::ColumnCodec;
 use foldhash::HashSet;
 
 use super::TableSelection;
 use super::layout::TableLayout;
 use super::rules::{Booleans, ChangeRules, OnUnknownTable};
-use crate::filter::columns::ColumnRules;
 use crate::filter::statement::NameFilter;
 use crate::memory::{MEMORY, MemoryUse, Reservation};
 use crate::schema::table::TableSchema;
@@ -48,6 +47,7 @@ enum ColumnNames {
 }
 
 impl MappedTable {
+    #[inline]
     pub(super) fn passes(&self) -> bool {
         self.map.is_some()
     }
@@ -73,8 +73,8 @@ pub(super) struct MappedTables {
     reservation: Reservation,
     /// The current statement's table ids, with their indexes into `known`.
     mapped: Vec<(u64, usize)>,
-    /// The hashes of the warnings that have been logged.
-    warned: HashSet<u64>,
+    /// The hashes of the warnings that this stream or a fork of it has logged.
+    warned: Arc<Mutex<HashSet<u64>>>,
 }
 
 impl Default for MappedTables {
@@ -83,58 +83,82 @@ impl Default for MappedTables {
             known: TableMapCache::default(),
             reservation: MEMORY.reservation(MemoryUse::TableCaches),
             mapped: Vec::new(),
-            warned: HashSet::default(),
+            warned: Arc::default(),
         }
     }
 }
 
 impl MappedTables {
+    /// An empty cache that repeats none of this one's warnings.
+    pub(super) fn fork(&self) -> Self {
+        Self {
+            warned: Arc::clone(&self.warned),
+            ..Self::default()
+        }
+    }
+
     pub(crate) fn end_statement(&mut self) {
         self.mapped.clear();
     }
 
     /// Returns the table's index.
+    #[inline(always)]
     pub(super) fn map(
         &mut self,
         event: Event<'_>,
         format: &FormatDescription,
         selection: &mut TableSelection,
     ) -> Result<usize, String> {
+        let id_len = format.table_id_len();
+        // A table map starts like a rows event.
+        let table_id = RowsHeader::parse(event, id_len)
+            .map_err(|it| it.to_string())?
+            .table_id;
         if self.mapped.is_empty() && self.reservation.is_over_budget() {
-            *self = Self {
-                warned: std::mem::take(&mut self.warned),
-                ..Self::default()
-            };
+            self.clear();
         }
-        let head = TableMap::parse(event, format.table_id_len()).map_err(|it| it.to_string())?;
-        let key = &event.body()[format.table_id_len()..];
-        let index = match self.known.find(head.table_id, key) {
+        let key = &event.body()[id_len..];
+        let index = match self.known.find(table_id, key) {
             Some(index) => index,
-            None => {
-                let name = head.name();
-                let passes = selection.passes(&name.database, &name.table);
-                let map = (passes.map_err(|it| it.to_string())?)
-                    .then(|| MappedColumns::parse(event, format).map_err(|it| it.to_string()));
-                let columns: usize = map.iter().flatten().map(|it| it.columns.len()).sum();
-                (self.reservation).grow(TABLE_BYTES + key.len() + columns * COLUMN_BYTES);
-                let latest = self.known.values().next_back().map(|it| &it.format);
-                let format = (latest.filter(|it| ***it == *format).cloned())
-                    .unwrap_or_else(|| Arc::new(format.clone()));
-                self.known.insert(
-                    key,
-                    MappedTable {
-                        format,
-                        name,
-                        map,
-                        names: ColumnNames::NotAsked,
-                        layout: None,
-                    },
-                )
-            }
+            None => self.insert(event, format, selection)?,
         };
-        self.mapped.retain(|(id, _)| *id != head.table_id);
-        self.mapped.push((head.table_id, index));
+        if !self.mapped.is_empty() {
+            self.mapped.retain(|(id, _)| *id != table_id);
+        }
+        self.mapped.push((table_id, index));
         Ok(index)
+    }
+
+    #[cold]
+    fn clear(&mut self) {
+        *self = self.fork();
+    }
+
+    #[cold]
+    fn insert(
+        &mut self,
+        event: Event<'_>,
+        format: &FormatDescription,
+        selection: &mut TableSelection,
+    ) -> Result<usize, String> {
+        let head = TableMap::parse(event, format.table_id_len()).map_err(|it| it.to_string())?;
+        let (key, name) = (&event.body()[format.table_id_len()..], head.name());
+        let passes = selection.passes(&name.database, &name.table);
+        let map = (passes.map_err(|it| it.to_string())?)
+            .then(|| MappedColumns::parse(event, format).map_err(|it| it.to_string()));
+        let columns: usize = map.iter().flatten().map(|it| it.columns.len()).sum();
+        (self.reservation).grow(TABLE_BYTES + key.len() + columns * COLUMN_BYTES);
+        let latest = self.known.values().next_back().map(|it| &it.format);
+        let format = (latest.filter(|it| ***it == *format).cloned())
+            .unwrap_or_else(|| Arc::new(format.clone()));
+        let table = MappedTable {
+            format,
+            name,
+            map,
+            names: ColumnNames::NotAsked,
+            layout: None,
+        };
+        Ok(self.known.insert(key, table))
     }
 
     #[inline]
@@ -159,7 +183,7 @@ impl MappedTables {
     }
 
     /// Updates the table's layout for rows at `at`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn resolve(
         &mut self,
         index: usize,
@@ -175,9 +199,20 @@ impl MappedTables {
                 span.contains(&at) && *revision == schemas.revision()
             }
         };
-        if holds {
-            return Ok(LayoutStatus::Ready);
+        match holds {
+            true => Ok(LayoutStatus::Ready),
+            false => self.update_layout(index, at, schemas, rules),
         }
+    }
+
+    #[cold]
+    fn update_layout(
+        &mut self,
+        index: usize,
+        at: LogOffset,
+        schemas: &SchemaHistory,
+        rules: &ChangeRules,
+    ) -> Result<LayoutStatus, String> {
         self.build_layout(index, at, schemas, rules)
             .map_err(|cause| {
                 let TableName { database, table } = &self.known[index].name;
@@ -268,33 +303,26 @@ impl MappedTables {
         Ok(LayoutStatus::Ready)
     }
 
-    /// Warns about column rules that match nothing at `at`, nor in the rows so far.
-    pub(super) fn check_rules(
-        &self,
-        columns: &ColumnRules,
-        schemas: &SchemaHistory,
-        at: LogOffset,
-    ) {
-        let seen = self.known.values().map(|known| match &known.layout {
+    /// The tables of the rows so far.
+    pub(super) fn seen(&self) -> impl Iterator<Item = Arc<TableSchema>> {
+        self.known.values().map(|known| match &known.layout {
             Some(layout) => Arc::clone(&layout.table),
             None => Arc::new(TableSchema::new(known.name.clone())),
-        });
-        for warning in columns.unmatched_besides(seen, schemas, at) {
-            tracing::warn!("{warning}");
-        }
+        })
     }
 
     /// Logs each distinct warning once.
     pub(super) fn warn(&mut self, index: usize, warning: String) {
         let TableName { database, table } = &self.known[index].name;
         let text = format!("{database}.{table}: {warning}");
-        let hash = self.warned.hasher().hash_one(&text);
-        if !self.warned.contains(&hash) {
+        let mut warned = self.warned.lock().unwrap_or_else(PoisonError::into_inner);
+        let hash = warned.hasher().hash_one(&text);
+        if !warned.contains(&hash) {
             tracing::warn!("{text}");
-            if self.warned.len() == WARNED_MAX {
-                self.warned.clear();
+            if warned.len() == WARNED_MAX {
+                warned.clear();
             }
-            self.warned.insert(hash);
+            warned.insert(hash);
         }
     }
 }

@@ -1,5 +1,7 @@
 //! Runs the change stream on recorded and synthetic binlogs.
 
+mod segments;
+
 use std::sync::Arc;
 
 use binlog::batch::Batch;
@@ -120,12 +122,7 @@ impl MemoryLog {
         )
     }
 
-    fn run(
-        &self,
-        start: ResumeToken,
-        rules: ChangeRules,
-        mut inspect: impl FnMut(&Change<'_>),
-    ) -> StreamRun {
+    fn stream(&self, start: ResumeToken, rules: ChangeRules) -> ChangeStream {
         let config = StreamConfig {
             tables: [].into_iter().collect(),
             rules: Arc::new(rules),
@@ -133,7 +130,35 @@ impl MemoryLog {
             schemas: self.schemas.clone(),
             advances_schemas: true,
         };
-        let mut stream = ChangeStream::new(config, start, self.executed_at(start.at));
+        ChangeStream::new(config, start, self.executed_at(start.at))
+    }
+
+    /// The first file, with a random byte in each of three events, and valid checksums.
+    fn damaged(&self, random: &mut fastrand::Rng) -> Self {
+        let batch = self.read(&mut 0, &mut self.scanner(self.start(0))).unwrap();
+        let mut file = self.files[0].to_vec();
+        for _ in 0..3 {
+            let entry = &batch.entries()[random.usize(..batch.entries().len())];
+            let mut event = batch.event(entry).without_checksum().to_vec();
+            let at = random.usize(event::HEADER_LEN..event.len());
+            event[at] = random.u8(..);
+            build::finish_event(&mut event, true);
+            file[batch.start_of(entry) as usize..][..event.len()].copy_from_slice(&event);
+        }
+        Self {
+            files: vec![file.into()],
+            schemas: SchemaHistory::default(),
+            ..*self
+        }
+    }
+
+    fn run(
+        &self,
+        start: ResumeToken,
+        rules: ChangeRules,
+        mut inspect: impl FnMut(&Change<'_>),
+    ) -> StreamRun {
+        let mut stream = self.stream(start, rules);
         let (mut file, mut scanner) = (start.at.file, self.scanner(start.at));
         let (mut run, mut alive) = (StreamRun::default(), Vec::new());
         loop {
@@ -494,25 +519,8 @@ fn damaged_events_never_cause_a_panic() {
         "transactions/canal-mysql-8.4",
     ] {
         let intact = MemoryLog::recorded(directory);
-        let batch = intact
-            .read(&mut 0, &mut intact.scanner(intact.start(0)))
-            .unwrap();
         for _ in 0..150 {
-            let mut file = intact.files[0].to_vec();
-            for _ in 0..3 {
-                let entry = &batch.entries()[random.usize(..batch.entries().len())];
-                let mut event = batch.event(entry).without_checksum().to_vec();
-                let at = random.usize(event::HEADER_LEN..event.len());
-                event[at] = random.u8(..);
-                build::finish_event(&mut event, true);
-                file[batch.start_of(entry) as usize..][..event.len()].copy_from_slice(&event);
-            }
-            let log = MemoryLog {
-                files: vec![file.into()],
-                batch_len: 1 << 20,
-                schemas: SchemaHistory::default(),
-                ..intact
-            };
+            let log = intact.damaged(&mut random);
             let formats = [
                 ChangeFormat::Text,
                 ChangeFormat::CanalJson,

@@ -172,11 +172,16 @@ impl SchemaHistory {
 
     /// Whether `resolved` is also right for an identical table map at `at`. It costs one atomic
     /// load unless the history has changed since the last call.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn is_still_valid(&self, resolved: &mut ResolvedSchema, at: LogOffset) -> bool {
-        if resolved.revision == self.revision() {
-            return resolved.span.contains(&at);
+        match resolved.revision == self.revision() {
+            true => resolved.span.contains(&at),
+            false => self.revalidate(resolved, at),
         }
+    }
+
+    #[cold]
+    fn revalidate(&self, resolved: &mut ResolvedSchema, at: LogOffset) -> bool {
         let inner = self.read();
         let span = inner.history.span(&resolved.table.name, at);
         let holds = span.start == resolved.span.start;

@@ -10,7 +10,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use binlog::position::LogOffset;
-use cdc::change::{ChangeBody, StreamConfig};
+use cdc::change::parallel::ParallelStream;
+use cdc::change::{ChangeBody, ResumeToken, StreamConfig};
 use cdc::counter::{ChangeCounter, Counts, boundary_passed, is_boundary, offset_in_transaction};
 use cdc::filter::Matcher;
 use cdc::memory::{MEMORY, MemoryUse};
@@ -228,7 +229,10 @@ impl<S: Sink> Driver<'_, S> {
             schemas: context.schemas.clone(),
             advances_schemas: false,
         };
-        context.log.open_changes(config, start).await
+        (context
+            .log
+            .open_changes(config, start, self.sink.encoder_factory()))
+        .await
     }
 
     async fn deliver(&mut self, source: &mut dyn ChangeSource) -> Result<(), SinkError> {
@@ -241,7 +245,7 @@ impl<S: Sink> Driver<'_, S> {
             let previous = std::mem::replace(&mut token, source.stream().token());
             let step = step.inspect_err(|error| {
                 self.attempt.failed_txn = matches!(error, SinkError::Fatal(_)).then_some(token.at);
-                self.attempt.is_in_snapshot = source.stream().is_in_snapshot();
+                self.attempt.is_in_snapshot = source.stream().current().is_in_snapshot();
             })?;
             if step == SourceStep::AwaitingSchema {
                 let reason = "a table's schema, which is being read from the source";
@@ -271,9 +275,17 @@ impl<S: Sink> Driver<'_, S> {
                     ChangeBody::Rows(_) | ChangeBody::Statement(_) | ChangeBody::Snapshot(_) => {}
                 }
             }
+            if step == SourceStep::Encoded {
+                let Some(taken) = self.take_encoded(source.stream(), previous) else {
+                    source.stream().reject_encoded();
+                    token = source.stream().token();
+                    continue;
+                };
+                len = taken;
+            }
             self.in_flight.add(len, may_end.then_some(token));
             let is_due = match step {
-                SourceStep::Change => self.in_flight.is_batch_full(),
+                SourceStep::Change | SourceStep::Encoded => self.in_flight.is_batch_full(),
                 SourceStep::Pause => last_send.elapsed() >= BATCH_AGE_MAX,
                 SourceStep::AtEnd | SourceStep::AwaitingSchema => true,
             };
@@ -287,7 +299,7 @@ impl<S: Sink> Driver<'_, S> {
             }
             match step {
                 SourceStep::Change => {}
-                SourceStep::Pause => {
+                SourceStep::Pause | SourceStep::Encoded => {
                     shutdown.progress.notify_one();
                     tokio::task::yield_now().await;
                 }
@@ -304,6 +316,18 @@ impl<S: Sink> Driver<'_, S> {
             }
         }
         Ok(())
+    }
+
+    /// Gives the sink the encoded changes after `start`, unless it must get them one at a time.
+    fn take_encoded(&mut self, stream: &mut ParallelStream, start: ResumeToken) -> Option<usize> {
+        if self.in_flight.is_starting() {
+            return None;
+        }
+        let attempt = &mut self.attempt;
+        let len = self.sink.take_encoded(stream, &mut attempt.counter)?;
+        attempt.is_in_snapshot = false;
+        attempt.first_txn = attempt.first_txn.or((len > 0).then_some(start.at));
+        Some(len)
     }
 
     async fn send(&mut self) -> Result<(), SinkError> {

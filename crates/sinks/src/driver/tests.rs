@@ -8,6 +8,7 @@ use std::task::{Context, Poll};
 use binlog::batch::Batch;
 use binlog::format::FormatDescription;
 use binlog::scan::EventScanner;
+use cdc::change::parallel::{EncoderFactory, ParallelStep};
 use cdc::change::rules::ConsumerNeeds;
 use cdc::change::{Change, ChangeStream, Checkpoint, ResumeToken, StreamStep};
 use cdc::filter::{TableFilter, TableRules};
@@ -31,13 +32,13 @@ struct Relay {
 }
 
 struct Source {
-    stream: ChangeStream,
+    stream: ParallelStream,
     unread: Option<Arc<Batch>>,
 }
 
 impl ChangeSource for Source {
     fn poll_advance(&mut self, _: &mut Context<'_>) -> Poll<Result<SourceStep, SinkError>> {
-        if self.stream.advance()? == StreamStep::Change {
+        if self.stream.advance()? == ParallelStep::Stream(StreamStep::Change) {
             return Poll::Ready(Ok(SourceStep::Change));
         }
         let Some(batch) = self.unread.take() else {
@@ -45,13 +46,15 @@ impl ChangeSource for Source {
         };
         let entries = batch.index_from(self.stream.token().at.offset)..batch.entries().len();
         if !entries.is_empty() {
-            self.stream.supply(0, "binlog".into(), batch, entries);
+            self.stream
+                .main()
+                .supply(0, "binlog".into(), batch, entries);
         }
         Poll::Ready(Ok(SourceStep::Pause))
     }
 
-    fn stream(&self) -> &ChangeStream {
-        &self.stream
+    fn stream(&mut self) -> &mut ParallelStream {
+        &mut self.stream
     }
 
     fn wait(&self) -> LocalFuture<'_, ()> {
@@ -65,9 +68,9 @@ fn ready<T: 'static>(value: T) -> LocalFuture<'static, T> {
 
 #[rustfmt::skip]
 impl SinkLog for Relay {
-    fn open_changes(&self, config: StreamConfig, start: ResumeToken)
+    fn open_changes(&self, config: StreamConfig, start: ResumeToken, _: Option<EncoderFactory>)
     -> LocalFuture<'_, Result<Box<dyn ChangeSource>, SinkError>> {
-        let stream = ChangeStream::new(config, start, Default::default());
+        let stream = ParallelStream::new(ChangeStream::new(config, start, Default::default()));
         ready(Ok(Box::new(Source { stream, unread: Some(Arc::clone(&self.batch)) }) as _))
     }
     fn checkpoint(&self, _: ResumeToken, _: bool)

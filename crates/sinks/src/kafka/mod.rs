@@ -18,7 +18,7 @@ use self::delivery_reports::DeliveryReports;
 use self::known_partitions::KnownPartitions;
 use self::producer::{BatchProducer, PartitionMessages};
 pub use self::properties::check_property;
-use super::queue::broker::{Broker, KAFKA_TOPICS, MessageBatch, SendError, TopicNameRules};
+use super::queue::broker::{Broker, BrokerRules, KAFKA_TOPICS, MessageBatch, SendError};
 use super::reporter::Reporter;
 use super::settings::KafkaSettings;
 use super::{SinkError, TICK};
@@ -119,11 +119,13 @@ impl Kafka {
 }
 
 impl Broker for Kafka {
-    const TOPICS: TopicNameRules = KAFKA_TOPICS;
+    const RULES: BrokerRules = BrokerRules {
+        topics: KAFKA_TOPICS,
+        wraps_partitions: false,
+        takes_tombstones: true,
+    };
     /// The default `socket.request.max.bytes`, minus room for the request's framing.
     const MESSAGE_LEN_MAX: usize = (100 << 20) - 4096;
-    const WRAPS_PARTITIONS: bool = false;
-    const TAKES_TOMBSTONES: bool = true;
 
     async fn open(&mut self, soft_len_max: usize) -> Result<(), SinkError> {
         self.close();

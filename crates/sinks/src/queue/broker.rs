@@ -2,18 +2,15 @@
 
 use std::ops::Range;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use crate::{SinkError, TICK};
 
 /// A message queue's producer. It must store each partition's messages in the order given.
 pub(crate) trait Broker {
-    const TOPICS: TopicNameRules;
+    const RULES: BrokerRules;
     /// Above this size, a broker with default settings closes the connection instead of responding.
     const MESSAGE_LEN_MAX: usize;
-    /// Whether a partition number beyond the topic's count wraps around.
-    const WRAPS_PARTITIONS: bool;
-    /// Whether a message may have no value.
-    const TAKES_TOMBSTONES: bool;
 
     /// Connects again. Messages may be grouped into requests of about `soft_len_max` bytes.
     async fn open(&mut self, soft_len_max: usize) -> Result<(), SinkError>;
@@ -38,6 +35,16 @@ pub(crate) trait Broker {
     fn close(&mut self);
 }
 
+/// What a broker accepts.
+#[derive(Clone, Copy)]
+pub(crate) struct BrokerRules {
+    pub topics: TopicNameRules,
+    /// Whether a partition number beyond the topic's count wraps around.
+    pub wraps_partitions: bool,
+    /// Whether a message may have no value.
+    pub takes_tombstones: bool,
+}
+
 /// Why a batch was not stored. The producer must be opened again afterwards.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum SendError {
@@ -47,6 +54,7 @@ pub enum SendError {
 }
 
 /// A broker's rules for topic names. Letters, digits, `_` and `-` are always allowed.
+#[derive(Clone, Copy)]
 pub struct TopicNameRules {
     len_max: usize,
     pub has_dots: bool,
@@ -99,7 +107,7 @@ pub(crate) fn missing_partition(topic: &str, partition: u32, count: u32) -> Stri
 /// A message and its destination.
 #[derive(Debug, Clone, Copy)]
 pub struct Message<'a> {
-    pub topic: &'a Rc<Topic>,
+    pub topic: &'a Arc<Topic>,
     pub partition: u32,
     pub key: Option<&'a [u8]>,
     pub value: Option<&'a [u8]>,
@@ -122,11 +130,14 @@ pub struct MessageBatch {
     entries: Vec<MessageEntry>,
 }
 
-struct MessageEntry {
-    topic: Rc<Topic>,
-    partition: u32,
-    key: Option<Range<usize>>,
-    value: Option<Range<usize>>,
+/// A message whose key and value are in a batch's buffer.
+pub(super) struct MessageEntry {
+    pub topic: Arc<Topic>,
+    pub partition: u32,
+    /// The first row of its change that it holds.
+    pub row: usize,
+    pub key: Option<Range<usize>>,
+    pub value: Option<Range<usize>>,
 }
 
 /// The capacity that a reused buffer may keep after a large message.
@@ -140,12 +151,53 @@ impl MessageBatch {
             self.bytes.len() - part.len()..self.bytes.len()
         };
         let entry = MessageEntry {
-            topic: Rc::clone(message.topic),
+            topic: Arc::clone(message.topic),
             partition: message.partition,
+            row: 0,
             key: message.key.map(&mut store),
             value: message.value.map(&mut store),
         };
         self.entries.push(entry);
+    }
+
+    /// For writing a message in place, before [`MessageBatch::push_written`].
+    #[inline]
+    pub(super) fn buffer(&mut self) -> &mut Vec<u8> {
+        &mut self.bytes
+    }
+
+    #[inline]
+    pub(super) fn push_written(&mut self, entry: MessageEntry) {
+        self.entries.push(entry);
+    }
+
+    #[inline]
+    pub(super) fn count(&self) -> usize {
+        self.entries.len()
+    }
+
+    /// About the sum of [`Message::len`].
+    #[inline]
+    pub(super) fn len(&self) -> usize {
+        self.bytes.len() + self.entries.len() * Message::OVERHEAD
+    }
+
+    /// Keeps the first `count` messages, and frees the memory of large ones after them.
+    pub(super) fn truncate(&mut self, count: usize) {
+        self.entries.truncate(count);
+        let mut newest_first = self.entries.iter().rev();
+        let last = newest_first.find_map(|it| it.value.as_ref().or(it.key.as_ref()));
+        self.bytes.truncate(last.map_or(0, |it| it.end));
+        self.bytes.shrink_to(RETAINED_CAPACITY);
+    }
+
+    pub(super) fn clear(&mut self) {
+        self.truncate(0);
+    }
+
+    /// As [`MessageEntry::row`].
+    pub(super) fn row_of(&self, index: usize) -> usize {
+        self.entries[index].row
     }
 
     /// An empty batch with room for slightly more than this one holds.

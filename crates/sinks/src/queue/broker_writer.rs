@@ -5,11 +5,13 @@
 //! that a rejection refers to exactly that message.
 
 use std::rc::Rc;
+use std::sync::Arc;
 
 use cdc::change::format::MessageMeta;
 use foldhash::HashMap;
 
 use super::broker::{Broker, Message, MessageBatch, SendError, Topic};
+use super::encoder::SharedState;
 use super::packets::PacketBuilder;
 use crate::SinkError;
 use crate::reporter::Reporter;
@@ -22,17 +24,16 @@ const TOPICS_MAX: usize = 100_000;
 pub(super) struct BrokerWriter<B> {
     broker: B,
     reporter: Rc<Reporter>,
-    topics: HashMap<String, Rc<Topic>>,
+    shared: Arc<SharedState>,
     /// The topics cached before the last reload that have not been used since.
-    stale_topics: HashMap<String, Rc<Topic>>,
+    stale_topics: HashMap<String, Arc<Topic>>,
     batch: MessageBatch,
     /// Set for `canal-protobuf`, where several entries share one packet.
     packets: Option<PacketBuilder>,
     soft_len_max: usize,
     message_len_max: usize,
-    /// The current batch's ID and time, valid while `has_meta` is set.
-    meta: MessageMeta,
-    has_meta: bool,
+    /// The current batch's ID and time.
+    pub meta: MessageMeta,
 }
 
 /// Whether a message fits the broker's size limit.
@@ -48,59 +49,38 @@ impl<B: Broker> BrokerWriter<B> {
         broker: B,
         message_len_max: Option<usize>,
         uses_packets: bool,
-        reporter: Rc<Reporter>,
+        (reporter, shared): (Rc<Reporter>, Arc<SharedState>),
     ) -> Self {
         let message_len_max = message_len_max.unwrap_or(B::MESSAGE_LEN_MAX);
         Self {
             broker,
             reporter,
-            topics: HashMap::default(),
+            shared,
             stale_topics: HashMap::default(),
             batch: MessageBatch::default(),
             packets: uses_packets.then(PacketBuilder::default),
             soft_len_max: SOFT_LEN_MAX.min(message_len_max),
             message_len_max,
             meta: MessageMeta::default(),
-            has_meta: false,
         }
     }
 
     pub(super) async fn open(&mut self) -> Result<(), SinkError> {
+        self.shared.broker().soft_len_max = self.soft_len_max;
         self.broker.open(self.soft_len_max).await
     }
 
     pub(super) fn close(&mut self) {
         self.broker.close();
-        self.topics.clear();
+        self.shared.broker().forget_topics();
         self.batch = MessageBatch::default();
         self.packets
             .iter_mut()
             .for_each(|it| *it = PacketBuilder::default());
-        self.has_meta = false;
     }
 
-    #[inline]
-    pub(super) fn meta(&mut self) -> MessageMeta {
-        if !std::mem::replace(&mut self.has_meta, true) {
-            self.meta = self.meta.next();
-        }
-        self.meta
-    }
-
-    /// Longer messages should be split if possible.
-    pub(crate) fn soft_len_max(&self) -> usize {
-        self.soft_len_max
-    }
-
-    #[inline]
-    pub(crate) fn known_topic(&self, name: &str) -> Option<Rc<Topic>> {
-        self.topics.get(name).cloned()
-    }
-
-    pub(super) async fn topic(&mut self, name: &str) -> Result<Rc<Topic>, SinkError> {
-        if let Some(topic) = self.known_topic(name) {
-            return Ok(topic);
-        }
+    /// Asks the broker about a topic, and tells the encoders.
+    pub(super) async fn fetch_topic(&mut self, name: &str) -> Result<(), SinkError> {
         let _waiting = (self.reporter).waiting_for(format!("the partitions of topic {name}"));
         let partitions = self.broker.partitions(name).await?;
         let former = self.stale_topics.remove(name).map(|it| it.partitions);
@@ -110,32 +90,46 @@ impl<B: Broker> BrokerWriter<B> {
                  its earlier changes in its old partition"
             ));
         }
-        let topic = Rc::new(Topic {
+        let topic = Arc::new(Topic {
             partitions,
             name: name.to_owned(),
         });
-        if self.topics.len() >= TOPICS_MAX {
-            self.topics.clear();
+        let topics = &mut self.shared.broker().topics;
+        if topics.len() >= TOPICS_MAX {
+            topics.clear();
         }
-        self.topics.insert(name.to_owned(), Rc::clone(&topic));
-        Ok(topic)
+        topics.insert(name.to_owned(), topic);
+        Ok(())
     }
 
     /// Discards the cached partition counts. It first waits for all confirmations, so that no
     /// change reaches a key's new partition before an earlier change has reached the old one.
     pub(crate) async fn refresh_partitions(&mut self) -> Result<(), SinkError> {
-        let _waiting = (self.reporter).waiting_for(
-            "confirmations, before it refreshes partition \
-                                                    counts",
-        );
+        let _waiting =
+            (self.reporter).waiting_for("confirmations, before it refreshes partition counts");
         if let Err(error) = self.flush_and_wait().await {
             return Err(self.handle_send_error(error));
         }
-        if !self.topics.is_empty() {
-            self.stale_topics = std::mem::take(&mut self.topics);
+        let topics = self.shared.broker().forget_topics();
+        if !topics.is_empty() {
+            self.stale_topics = topics;
         }
         self.broker.refresh_partitions();
         Ok(())
+    }
+
+    /// The batch, if messages within the soft limit can be written straight into it.
+    #[inline]
+    pub(super) fn direct_batch(&mut self) -> Option<&mut MessageBatch> {
+        self.packets.is_none().then_some(&mut self.batch)
+    }
+
+    /// Adds messages that are within the soft limit. It may take their buffer.
+    pub(super) fn put_all(&mut self, messages: &mut MessageBatch) {
+        match self.direct_batch().filter(|it| it.count() == 0) {
+            Some(batch) => *batch = std::mem::replace(messages, messages.with_similar_capacity()),
+            None => messages.messages().for_each(|it| self.append(it)),
+        }
     }
 
     #[inline]
@@ -191,7 +185,6 @@ impl<B: Broker> BrokerWriter<B> {
     }
 
     pub(super) async fn send(&mut self) -> Result<(), SinkError> {
-        self.has_meta = false;
         let sent = self.flush().await;
         sent.map_err(|error| self.handle_send_error(error))
     }

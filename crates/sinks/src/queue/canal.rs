@@ -1,7 +1,7 @@
 //! Encodes changes as Canal messages, and routes them to the topics and partitions that Canal would
 //! choose.
 
-use std::rc::Rc;
+use std::sync::Arc;
 
 use binlog::DecodeError;
 use binlog::rows::Cell;
@@ -13,8 +13,10 @@ use cdc::change::layout::{LayoutCache, TableLayout};
 use cdc::change::{Change, ChangeBody, Rows};
 use jiff::tz::TimeZone;
 
-use super::MessageOutput;
-use super::broker::{Broker, Message, RETAINED_CAPACITY, Topic, missing_partition};
+use super::broker::{
+    Message, MessageBatch, MessageEntry, RETAINED_CAPACITY, Topic, missing_partition,
+};
+use super::encoder::{EncodeContext, EncodeError};
 use super::partition::{Partitioner, RoutedTable, java_hash};
 use super::routing::{PartitionCount, Routing};
 use crate::SinkError;
@@ -23,10 +25,10 @@ use crate::settings::QueueFormat;
 /// Writes the `canal-json` and `canal-protobuf` formats.
 pub(super) struct CanalWriter {
     format: QueueFormat,
-    routing: Routing,
+    routing: Arc<Routing>,
     encoder: CanalEncoder,
     time_zone: TimeZone,
-    routes: LayoutCache<Rc<TableRoute>>,
+    routes: LayoutCache<Arc<TableRoute>>,
     /// The partition and index of each row of the current change.
     row_partitions: Vec<(u32, usize)>,
     text: Vec<u8>,
@@ -38,12 +40,12 @@ enum CanalEncoder {
 }
 
 struct TableRoute {
-    topic: Rc<Topic>,
+    topic: Arc<Topic>,
     partitioner: Partitioner,
 }
 
 impl CanalWriter {
-    pub(super) fn new(format: QueueFormat, routing: Routing, options: FormatOptions) -> Self {
+    pub(super) fn new(format: QueueFormat, routing: Arc<Routing>, options: FormatOptions) -> Self {
         Self {
             format,
             routing,
@@ -58,45 +60,41 @@ impl CanalWriter {
         }
     }
 
-    /// Frees the memory that a large message needed.
-    pub(super) fn shrink(&mut self) {
-        self.text.clear();
-        self.text.shrink_to(RETAINED_CAPACITY);
-    }
-
     pub(crate) fn clear_routes(&mut self) {
         self.routes.clear();
     }
 
-    pub(super) async fn write<B: Broker>(
+    pub(super) fn write(
         &mut self,
         change: &Change<'_>,
-        output: &mut MessageOutput<B>,
-    ) -> Result<(), SinkError> {
+        context: &EncodeContext,
+        batch: &mut MessageBatch,
+    ) -> Result<(), EncodeError> {
         let keeps_markers =
             self.format == QueueFormat::CanalProtobuf && self.routing.is_unpartitioned();
         let (database, table) = match change.body {
-            ChangeBody::Rows(rows) => return self.write_rows(change, rows, output).await,
+            ChangeBody::Rows(rows) => return self.write_rows(change, rows, context, batch),
             ChangeBody::Statement(statement) => (&*statement.database, &*statement.table),
             ChangeBody::Begin | ChangeBody::Commit(_) if keeps_markers => ("", ""),
             ChangeBody::Begin | ChangeBody::Commit(_) | ChangeBody::Snapshot(_) => return Ok(()),
         };
-        let topic = self.topic(change, database, table, output).await?;
+        let topic = self.topic(change, database, table, context)?;
         let partition = self.routing.fixed_partition();
-        check_partition::<B>(&topic, partition)?;
-        let message = self.encode(change, &topic, partition, &[], output)?;
-        output.put(message, change, 0).await
+        check_partition(context, &topic, partition)?;
+        self.encode(change, (&topic, partition), &[], context, batch)
+            .map(drop)
     }
 
-    async fn write_rows<B: Broker>(
+    fn write_rows(
         &mut self,
         change: &Change<'_>,
         rows: Rows<'_>,
-        output: &mut MessageOutput<B>,
-    ) -> Result<(), SinkError> {
+        context: &EncodeContext,
+        batch: &mut MessageBatch,
+    ) -> Result<(), EncodeError> {
         let route = match self.routes.get(rows.layout) {
-            Some(route) => Rc::clone(route),
-            None => Box::pin(self.route(change, rows.layout, output)).await?,
+            Some(route) => Arc::clone(route),
+            None => self.route(change, rows.layout, context)?,
         };
         let mut row_partitions = std::mem::take(&mut self.row_partitions);
         row_partitions.clear();
@@ -109,20 +107,21 @@ impl CanalWriter {
         row_partitions.sort_unstable();
         for mut rest in row_partitions.chunk_by(|a, b| a.0 == b.0) {
             let mut count = rest.len();
-            while let [(partition, row), ..] = *rest {
-                let message =
-                    self.encode(change, &route.topic, partition, &rest[..count], output)?;
-                let len_max = output.broker_writer.soft_len_max();
-                if message.len() > len_max && count > 1 {
-                    count = (count * len_max / message.len()).max(1);
+            while let [(partition, _), ..] = *rest {
+                let place = (&route.topic, partition);
+                let len = self.encode(change, place, &rest[..count], context, batch)?;
+                if len > context.soft_len_max && count > 1 {
+                    batch.truncate(batch.count() - 1);
+                    count = (count * context.soft_len_max / len).max(1);
                     continue;
                 }
-                output.put(message, change, row).await?;
                 rest = &rest[count..];
                 count = rest.len().min(count * 2);
             }
         }
         self.row_partitions = row_partitions;
+        self.text.clear();
+        self.text.shrink_to(RETAINED_CAPACITY);
         Ok(())
     }
 
@@ -136,58 +135,59 @@ impl CanalWriter {
         Ok(java_hash(&self.text))
     }
 
+    /// Adds one message with the rows in `row_partitions`, and returns its length.
     #[inline]
-    fn encode<'a, B: Broker>(
-        &'a mut self,
+    fn encode(
+        &mut self,
         change: &Change<'_>,
-        topic: &'a Rc<Topic>,
-        partition: u32,
+        (topic, partition): (&Arc<Topic>, u32),
         row_partitions: &[(u32, usize)],
-        output: &mut MessageOutput<B>,
-    ) -> Result<Message<'a>, SinkError> {
-        let (picked, meta) = (
-            row_partitions.iter().map(|&(_, row)| row),
-            output.broker_writer.meta(),
-        );
-        self.shrink();
+        context: &EncodeContext,
+        batch: &mut MessageBatch,
+    ) -> Result<usize, EncodeError> {
+        let (picked, out) = (row_partitions.iter().map(|&(_, row)| row), batch.buffer());
+        let start = out.len();
         let written = match &mut self.encoder {
-            CanalEncoder::Flat(encoder) => encoder.write(change, picked, meta, &mut self.text),
-            CanalEncoder::Entries(encoder) => encoder.write(change, picked, &mut self.text),
+            CanalEncoder::Flat(encoder) => encoder.write(change, picked, context.meta, out),
+            CanalEncoder::Entries(encoder) => encoder.write(change, picked, out),
         };
         written.map_err(|cause| change.unwritable(cause))?;
-        Ok(Message {
-            topic,
+        let value = start..out.len();
+        batch.push_written(MessageEntry {
+            topic: Arc::clone(topic),
             partition,
+            row: row_partitions.first().map_or(0, |&(_, row)| row),
             key: None,
-            value: Some(&self.text),
-        })
+            value: Some(value.clone()),
+        });
+        Ok(value.len() + Message::OVERHEAD)
     }
 
-    async fn topic<B: Broker>(
+    fn topic(
         &self,
         change: &Change<'_>,
         database: &str,
         table: &str,
-        output: &mut MessageOutput<B>,
-    ) -> Result<Rc<Topic>, SinkError> {
+        context: &EncodeContext,
+    ) -> Result<Arc<Topic>, EncodeError> {
         let name = (self.routing.topic_of(database, table)).map_err(|cause| change.stop(cause))?;
-        B::TOPICS.check(&name).map_err(|cause| {
+        context.rules.topics.check(&name).map_err(|cause| {
             change.stop(format_args!(
                 "{cause}; give {database}.{table} another topic with a rule topic:pattern in \
                  `dynamic_topic`, then run `binrelay reload`"
             ))
         })?;
-        output.broker_writer.topic(&name).await
+        context.topic(&name)
     }
 
-    async fn route<B: Broker>(
+    fn route(
         &mut self,
         change: &Change<'_>,
         layout: &TableLayout,
-        output: &mut MessageOutput<B>,
-    ) -> Result<Rc<TableRoute>, SinkError> {
+        context: &EncodeContext,
+    ) -> Result<Arc<TableRoute>, EncodeError> {
         let (database, table) = (&*layout.table.name.database, &*layout.table.name.table);
-        let topic = self.topic(change, database, table, output).await?;
+        let topic = self.topic(change, database, table, context)?;
         let count =
             match (self.routing.count_of(&topic.name)).map_err(|cause| change.stop(cause))? {
                 PartitionCount::Given(count) => count,
@@ -201,23 +201,27 @@ impl CanalWriter {
         };
         let (partitioner, unknown) = Partitioner::new(&self.routing, self.format, &routed, count)
             .map_err(|cause| change.stop(cause))?;
-        check_partition::<B>(&topic, partitioner.last_partition())?;
+        check_partition(context, &topic, partitioner.last_partition())?;
         for name in unknown {
-            output.reporter.warn(&format!(
+            context.shared.warn(format!(
                 "`partition_hash` names the column {name:?}, which {database}.{table} does not \
                  deliver in that spelling, so it counts as empty"
             ));
         }
-        let route = Rc::new(TableRoute { topic, partitioner });
-        self.routes.insert(layout, Rc::clone(&route));
+        let route = Arc::new(TableRoute { topic, partitioner });
+        self.routes.insert(layout, Arc::clone(&route));
         Ok(route)
     }
 }
 
-fn check_partition<B: Broker>(topic: &Topic, partition: u32) -> Result<(), SinkError> {
-    if B::WRAPS_PARTITIONS || partition < topic.partitions {
+fn check_partition(
+    context: &EncodeContext,
+    topic: &Topic,
+    partition: u32,
+) -> Result<(), EncodeError> {
+    if context.rules.wraps_partitions || partition < topic.partitions {
         return Ok(());
     }
     let cause = missing_partition(&topic.name, partition, topic.partitions);
-    Err(SinkError::Blocked(cause))
+    Err(EncodeError::Failed(SinkError::Blocked(cause)))
 }

@@ -5,6 +5,7 @@ mod broker_writer;
 mod canal;
 pub mod check;
 mod debezium;
+mod encoder;
 mod large_event;
 mod packets;
 mod partition;
@@ -13,19 +14,20 @@ pub mod routing;
 mod tests;
 
 use std::rc::Rc;
+use std::sync::Arc;
 
 use binlog::rows::Cell;
 use cdc::change::format::canal::put_value;
 use cdc::change::format::{ChangeFormat, FormatOptions};
+use cdc::change::parallel::{EncoderFactory, ParallelStream};
 use cdc::change::rules::ConsumerNeeds;
 use cdc::change::{Change, ChangeBody, ResumeToken, Rows};
-use jiff::tz::TimeZone;
+use cdc::counter::ChangeCounter;
 use tokio::sync::watch;
 
-use self::broker::{Broker, Message};
+use self::broker::{Broker, Message, MessageBatch};
 use self::broker_writer::{BrokerWriter, PutOutcome};
-use self::canal::CanalWriter;
-use self::debezium::DebeziumWriter;
+use self::encoder::{BatchEncoder, EncodeError, EncoderSettings, MessageEncoder, SharedState};
 use super::reporter::Reporter;
 use super::settings::{OnOversizedRow, QueueFormat, QueueSettings};
 use super::{Sink, SinkContext, SinkError};
@@ -35,25 +37,105 @@ const QUOTED_CHARS_MAX: usize = 100;
 
 /// Encodes changes as messages, and sends them through a [`Broker`].
 pub(super) struct QueueSink<B> {
-    writer: FormatWriter,
-    output: MessageOutput<B>,
+    settings: EncoderSettings,
+    encoder: MessageEncoder,
+    /// Whether `encoder` has begun on the current batch, with the current topics.
+    has_begun: bool,
+    /// The messages of one change, if they cannot be written straight into the batch.
+    messages: MessageBatch,
+    broker_writer: BrokerWriter<B>,
+    on_oversized_row: OnOversizedRow,
+    reporter: Rc<Reporter>,
     /// Marked as seen when partition counts are refreshed.
     reloads: watch::Receiver<()>,
 }
 
-enum FormatWriter {
-    Canal(Box<CanalWriter>),
-    Debezium(Box<DebeziumWriter>),
-}
+impl<B: Broker> Sink for QueueSink<B> {
+    /// The client copies messages into its requests.
+    const COPIES: usize = 2;
+    const KEEPS_POSITION: bool = false;
 
-/// Receives a format writer's messages, and applies `on_oversized_row`.
-struct MessageOutput<B> {
-    broker_writer: BrokerWriter<B>,
-    on_oversized_row: OnOversizedRow,
-    time_zone: TimeZone,
-    reporter: Rc<Reporter>,
-    /// The total size of the current change's messages.
-    len: usize,
+    fn needs(&self) -> ConsumerNeeds {
+        match self.settings.format {
+            QueueFormat::DebeziumJson => ChangeFormat::DebeziumJson.needs(),
+            QueueFormat::CanalJson | QueueFormat::CanalProtobuf => ChangeFormat::CanalJson.needs(),
+        }
+    }
+
+    async fn open(&mut self) -> Result<Option<ResumeToken>, SinkError> {
+        self.broker_writer.open().await.map(|()| None)
+    }
+
+    async fn take(&mut self, change: &Change<'_>) -> Result<usize, SinkError> {
+        if self.reloads.has_changed().unwrap_or(false) {
+            Box::pin(self.broker_writer.refresh_partitions()).await?;
+            self.has_begun = false;
+            self.reloads.mark_unchanged();
+        }
+        if !std::mem::replace(&mut self.has_begun, true) {
+            self.broker_writer.meta = self.settings.shared.batch_ids.next();
+            self.encoder.begin(self.broker_writer.meta);
+        }
+        if change.event_info.len >= large_event::LEN_MIN {
+            return Box::pin(large_event::one_at_a_time(self.put_singly(change))).await;
+        }
+        if let Some(batch) = self.broker_writer.direct_batch() {
+            let (count, len) = (batch.count(), batch.len());
+            match self.encoder.encode(change, batch) {
+                Ok(true) => return Ok(batch.len().saturating_sub(len)),
+                _ => batch.truncate(count),
+            }
+        }
+        self.put_singly(change).await
+    }
+
+    fn encoder_factory(&self) -> Option<EncoderFactory> {
+        let settings = self.settings.clone();
+        Some(Box::new(move || {
+            Box::new(BatchEncoder {
+                encoder: MessageEncoder::new(settings.clone()),
+                batch: MessageBatch::default(),
+                counter: ChangeCounter::default(),
+            })
+        }))
+    }
+
+    fn take_encoded(
+        &mut self,
+        stream: &mut ParallelStream,
+        counter: &mut ChangeCounter,
+    ) -> Option<usize> {
+        let encoded: &mut BatchEncoder = stream.encoded();
+        if !encoded.encoder.is_current() || self.reloads.has_changed().unwrap_or(false) {
+            return None;
+        }
+        let len = encoded.batch.len();
+        (self.broker_writer.meta, self.has_begun) = (encoded.encoder.meta(), false);
+        self.broker_writer.put_all(&mut encoded.batch);
+        self.encoder.continue_after(&mut encoded.encoder);
+        counter.append(&mut encoded.counter);
+        Some(len)
+    }
+
+    async fn send(&mut self, _end: ResumeToken) -> Result<(), SinkError> {
+        self.has_begun = false;
+        self.broker_writer.send().await
+    }
+
+    async fn unconfirmed(&mut self) -> Result<usize, SinkError> {
+        self.broker_writer.unconfirmed()
+    }
+
+    async fn wait(&self) {
+        self.broker_writer.wait().await;
+    }
+
+    async fn close(&mut self) {
+        self.broker_writer.close();
+        self.settings.shared.batch_ids.skip_issued();
+        self.messages.clear();
+        self.has_begun = false;
+    }
 }
 
 impl<B: Broker> QueueSink<B> {
@@ -63,131 +145,64 @@ impl<B: Broker> QueueSink<B> {
         context: &SinkContext,
         reporter: Rc<Reporter>,
     ) -> Self {
-        let options = FormatOptions {
-            time_zone: context.time_zone.clone(),
-            canal_gtids: settings.canal_gtids,
-            name: settings.routing.topic.clone(),
-            schemas: settings.schemas,
-            decimals: settings.decimals,
+        let encoder_settings = EncoderSettings {
+            format: settings.format,
+            options: FormatOptions {
+                time_zone: context.time_zone.clone(),
+                canal_gtids: settings.canal_gtids,
+                name: settings.routing.topic.clone(),
+                schemas: settings.schemas,
+                decimals: settings.decimals,
+            },
+            routing: Arc::new(settings.routing),
+            rules: B::RULES,
+            shared: Arc::new(SharedState::new(&context.name)),
         };
         let mut reloads = context.reloads.clone();
         reloads.mark_unchanged();
-        let uses_packets = settings.format == QueueFormat::CanalProtobuf;
         Self {
-            writer: match settings.format {
-                QueueFormat::DebeziumJson => {
-                    FormatWriter::Debezium(DebeziumWriter::new(options).into())
-                }
-                format => {
-                    FormatWriter::Canal(CanalWriter::new(format, settings.routing, options).into())
-                }
-            },
-            output: MessageOutput {
-                broker_writer: BrokerWriter::new(
-                    broker,
-                    settings.max_message_size,
-                    uses_packets,
-                    Rc::clone(&reporter),
-                ),
-                on_oversized_row: settings.on_oversized_row,
-                time_zone: context.time_zone.clone(),
-                reporter,
-                len: 0,
-            },
+            encoder: MessageEncoder::new(encoder_settings.clone()),
+            has_begun: false,
+            messages: MessageBatch::default(),
+            broker_writer: BrokerWriter::new(
+                broker,
+                settings.max_message_size,
+                settings.format == QueueFormat::CanalProtobuf,
+                (Rc::clone(&reporter), Arc::clone(&encoder_settings.shared)),
+            ),
+            settings: encoder_settings,
+            on_oversized_row: settings.on_oversized_row,
+            reporter,
             reloads,
         }
     }
 
-    #[inline]
-    async fn write(&mut self, change: &Change<'_>) -> Result<(), SinkError> {
-        match &mut self.writer {
-            FormatWriter::Canal(writer) => writer.write(change, &mut self.output).await,
-            FormatWriter::Debezium(writer) => writer.write(change, &mut self.output).await,
+    /// As [`Sink::take`], for a change that may have a new topic or a message that is too large.
+    async fn put_singly(&mut self, change: &Change<'_>) -> Result<usize, SinkError> {
+        self.messages.clear();
+        loop {
+            match self.encoder.encode(change, &mut self.messages) {
+                Ok(_) => break,
+                Err(EncodeError::Failed(error)) => return Err(error),
+                Err(EncodeError::UnknownTopic(name)) => {
+                    Box::pin(self.broker_writer.fetch_topic(&name)).await?;
+                }
+            }
         }
-    }
-
-    async fn write_and_shrink(&mut self, change: &Change<'_>) -> Result<(), SinkError> {
-        let written = self.write(change).await;
-        match &mut self.writer {
-            FormatWriter::Canal(writer) => writer.shrink(),
-            FormatWriter::Debezium(writer) => writer.shrink(),
+        let mut len = 0;
+        for (index, message) in self.messages.messages().enumerate() {
+            match self.broker_writer.put(message).await? {
+                PutOutcome::Accepted => len += message.len(),
+                PutOutcome::TooLarge => {
+                    self.handle_oversized(message, change, self.messages.row_of(index))?;
+                }
+            }
         }
-        written
+        self.messages.clear();
+        Ok(len)
     }
 
-    fn clear_routes(&mut self) {
-        if let FormatWriter::Canal(writer) = &mut self.writer {
-            writer.clear_routes();
-        }
-    }
-}
-
-impl<B: Broker> Sink for QueueSink<B> {
-    /// The client copies messages into its requests.
-    const COPIES: usize = 2;
-    const KEEPS_POSITION: bool = false;
-
-    fn needs(&self) -> ConsumerNeeds {
-        match self.writer {
-            FormatWriter::Canal(_) => ChangeFormat::CanalJson.needs(),
-            FormatWriter::Debezium(_) => ChangeFormat::DebeziumJson.needs(),
-        }
-    }
-
-    async fn open(&mut self) -> Result<Option<ResumeToken>, SinkError> {
-        self.output.broker_writer.open().await.map(|()| None)
-    }
-
-    async fn take(&mut self, change: &Change<'_>) -> Result<usize, SinkError> {
-        if self.reloads.has_changed().unwrap_or(false) {
-            Box::pin(self.output.broker_writer.refresh_partitions()).await?;
-            self.clear_routes();
-            self.reloads.mark_unchanged();
-        }
-        self.output.len = 0;
-        if change.event_info.len < large_event::LEN_MIN {
-            self.write(change).await?;
-        } else {
-            Box::pin(large_event::one_at_a_time(self.write_and_shrink(change))).await?;
-        }
-        Ok(self.output.len)
-    }
-
-    async fn send(&mut self, _end: ResumeToken) -> Result<(), SinkError> {
-        self.output.broker_writer.send().await
-    }
-
-    async fn unconfirmed(&mut self) -> Result<usize, SinkError> {
-        self.output.broker_writer.unconfirmed()
-    }
-
-    async fn wait(&self) {
-        self.output.broker_writer.wait().await;
-    }
-
-    async fn close(&mut self) {
-        self.output.broker_writer.close();
-        self.clear_routes();
-    }
-}
-
-impl<B: Broker> MessageOutput<B> {
-    /// A message that may be too large must contain only the given `row` of `change`, or a
-    /// statement.
-    #[inline]
-    async fn put(
-        &mut self,
-        message: Message<'_>,
-        change: &Change<'_>,
-        row: usize,
-    ) -> Result<(), SinkError> {
-        match self.broker_writer.put(message).await? {
-            PutOutcome::Accepted => self.len += message.len(),
-            PutOutcome::TooLarge => self.handle_oversized(message, change, row)?,
-        }
-        Ok(())
-    }
-
+    /// The message holds only the given `row` of `change`, or a statement.
     #[cold]
     fn handle_oversized(
         &self,
@@ -222,8 +237,9 @@ impl<B: Broker> MessageOutput<B> {
             let mut text = Vec::new();
             if let Cell::Bytes(bytes) = field.latest(before, after) {
                 // This cannot fail, since the value was just encoded into the message.
-                _ = (field.codec.decode(bytes))
-                    .and_then(|value| put_value::<false>(&mut text, value, &self.time_zone));
+                _ = (field.codec.decode(bytes)).and_then(|value| {
+                    put_value::<false>(&mut text, value, &self.settings.options.time_zone)
+                });
             }
             let (name, text) = (&layout.column(field).name, String::from_utf8_lossy(&text));
             format!("{name}={text:.QUOTED_CHARS_MAX$}")

@@ -1,6 +1,6 @@
 //! Groups Canal protobuf entries into one Message packet per partition and batch. No I/O.
 
-use std::rc::Rc;
+use std::sync::Arc;
 
 use cdc::change::format::MessageMeta;
 use cdc::change::format::protobuf::{Nested, put_number};
@@ -18,13 +18,13 @@ const ENTRY: u8 = 2;
 /// The unfinished packet of each partition.
 #[derive(Default)]
 pub(super) struct PacketBuilder {
-    /// Keyed by the topic's address, which is stable while its `Rc` is held here.
+    /// Keyed by the topic's address, which is stable while its `Arc` is held here.
     open: HashMap<(*const Topic, u32), OpenPacket>,
     sealed: Vec<u8>,
 }
 
 struct OpenPacket {
-    topic: Rc<Topic>,
+    topic: Arc<Topic>,
     partition: u32,
     entries: Vec<u8>,
 }
@@ -38,17 +38,18 @@ impl PacketBuilder {
         len_max: usize,
         batch: &mut MessageBatch,
     ) {
-        let place = (Rc::as_ptr(message.topic), message.partition);
+        let place = (Arc::as_ptr(message.topic), message.partition);
         let packet = self.open.entry(place).or_insert_with(|| OpenPacket {
-            topic: Rc::clone(message.topic),
+            topic: Arc::clone(message.topic),
             partition: message.partition,
             entries: Vec::new(),
         });
         if !packet.entries.is_empty() && packet.entries.len() + message.len() > len_max {
             packet.seal(meta, &mut self.sealed, batch);
         }
-        let entry = Nested::<2>::open(&mut packet.entries, ENTRY);
-        (packet.entries).extend_from_slice(message.value.unwrap_or_default());
+        let value = message.value.unwrap_or_default();
+        let entry = Nested::open(&mut packet.entries, ENTRY, value.len());
+        packet.entries.extend_from_slice(value);
         entry.close(&mut packet.entries);
     }
 
@@ -63,7 +64,7 @@ impl OpenPacket {
     fn seal(&mut self, meta: MessageMeta, out: &mut Vec<u8>, batch: &mut MessageBatch) {
         put_number(out, PACKET_VERSION, 1);
         put_number(out, PACKET_TYPE, TYPE_MESSAGES);
-        let body = Nested::<2>::open(out, PACKET_BODY);
+        let body = Nested::open(out, PACKET_BODY, self.entries.len());
         put_number(out, BATCH_ID, meta.batch);
         out.append(&mut self.entries);
         body.close(out);

@@ -27,7 +27,7 @@ use self::route::MessageQueue;
 use self::route_cache::{DEFAULT_TOPIC, NEW_TOPIC_QUEUES, RouteCache};
 use super::SinkError;
 use super::queue::broker::{
-    Broker, Message, MessageBatch, ROCKETMQ_TOPICS, SendError, TopicNameRules,
+    Broker, BrokerRules, Message, MessageBatch, ROCKETMQ_TOPICS, SendError,
 };
 use super::reporter::Reporter;
 use super::settings::{OnUnreplicated, RocketMqSettings};
@@ -121,7 +121,7 @@ impl RocketMq {
             properties += &self.properties;
         }
         *bodies = &bodies[count.max(1)..];
-        let millis = MessageMeta::default().next().nanos / 1_000_000;
+        let millis = MessageMeta::now(0).nanos / 1_000_000;
         // The protocol's short names for: producer group, topic, default topic, its queue count,
         // queue, system flag, time, flag, properties, whether the body is a batch, and the broker.
         // A proxy reads the broker from `n` for one message, and from `bname` for a batch.
@@ -240,10 +240,12 @@ fn signed(mut request: RemotingRequest, settings: &RocketMqSettings) -> Remoting
 }
 
 impl Broker for RocketMq {
-    const TOPICS: TopicNameRules = ROCKETMQ_TOPICS;
+    const RULES: BrokerRules = BrokerRules {
+        topics: ROCKETMQ_TOPICS,
+        wraps_partitions: true,
+        takes_tombstones: false,
+    };
     const MESSAGE_LEN_MAX: usize = FRAME_LEN_MAX - 4096;
-    const WRAPS_PARTITIONS: bool = true;
-    const TAKES_TOMBSTONES: bool = false;
 
     async fn open(&mut self, soft_len_max: usize) -> Result<(), SinkError> {
         self.soft_len_max = soft_len_max;

@@ -1,12 +1,13 @@
 //! Skips the transactions whose GTIDs a client already has.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use binlog::gtid::{Gtid, GtidSet, MariaGtid};
 
 /// Decides for each GTID, in log order, whether the client has it.
 pub(super) struct GtidSkipper {
-    client_gtids: GtidSet,
+    client_gtids: Arc<GtidSet>,
     /// The client's MariaDB positions that the stream has not reached. A domain's sequence numbers
     /// need not increase, so a position marks a place in the log and is not an upper bound.
     unreached: BTreeMap<u32, MariaGtid>,
@@ -20,9 +21,14 @@ impl GtidSkipper {
             .map(|position| (position.domain, position))
             .collect();
         Self {
-            client_gtids,
+            client_gtids: Arc::new(client_gtids),
             unreached,
         }
+    }
+
+    /// The client's GTIDs, once it skips no other transactions than the MySQL ones among them.
+    pub(super) fn remaining(&self) -> Option<&Arc<GtidSet>> {
+        self.unreached.is_empty().then_some(&self.client_gtids)
     }
 
     pub(super) fn skips(&mut self, gtid: &Gtid) -> bool {

@@ -8,6 +8,7 @@ use binlog::batch::{Batch, BatchEntry};
 use binlog::position::LogOffset;
 use cdc::filter::rewrite::SubscriptionFilter;
 
+use super::passthrough::PassthroughState;
 use super::repack::{RepackJob, RepackOutput};
 use super::session::{DumpSession, Need, PayloadRequest, SessionError, WORK_LEN_MAX};
 use super::stream::EventStream;
@@ -33,11 +34,12 @@ pub(super) struct BinlogSender<'a, 'c> {
     pub session: DumpSession,
     pub stream: &'a mut EventStream<'c>,
     pub writer: &'a mut PacketWriter<'c>,
-    pub meter: &'a Meter,
+    pub meter: &'a Arc<Meter>,
     /// The position and the count of event bytes at the meter's last update.
     pub metered: (LogOffset, u64),
     /// The transactions that were read since that update.
     pub transactions: u64,
+    pub passthrough: PassthroughState,
 }
 
 impl BinlogSender<'_, '_> {
@@ -53,11 +55,19 @@ impl BinlogSender<'_, '_> {
                 Box::pin(self.switch_subscription()).await?;
                 continue;
             }
+            if !is_interrupted && self.try_send_packet_file().await? {
+                self.update_meter();
+                continue;
+            }
             let mut is_idle = false;
             match self.reader.next().await? {
                 LogStep::Events(mut range) => {
                     if is_interrupted {
-                        range.truncate_at_boundary();
+                        range.truncate_at_boundary(0);
+                    } else if let Some(end) =
+                        self.passthrough.next_attempt(self.reader.file().number)
+                    {
+                        range.truncate_at_boundary(end);
                     }
                     work_len += self.send_range(range).await?;
                 }
@@ -88,7 +98,7 @@ impl BinlogSender<'_, '_> {
                     self.flush().await?;
                 }
             }
-            if self.stream.packets.needs_flush() || (is_idle && !self.stream.packets.is_empty()) {
+            if self.stream.packets.needs_flush() || (is_idle && self.has_output()) {
                 self.flush().await?;
             }
             if self.stream.packets.is_empty() {
@@ -96,10 +106,8 @@ impl BinlogSender<'_, '_> {
             }
             if is_idle && !self.is_interrupted() {
                 self.stream.packets.release_pooled_buffer();
-                let delay = self.session.heartbeat_delay(Instant::now());
-                if timeout_if_some(delay, self.reader.wait()).await.is_none() {
-                    self.heartbeat_if_due(self.reader.position().offset);
-                }
+                self.wait_at_end().await;
+                self.heartbeat_if_due(self.reader.position().offset);
             }
         }
     }
@@ -142,7 +150,11 @@ impl BinlogSender<'_, '_> {
         Ok(work_len)
     }
 
-    async fn flush(&mut self) -> Result<(), DumpError> {
+    fn has_output(&self) -> bool {
+        !self.stream.packets.is_empty() || self.writer.socket.has_unsent()
+    }
+
+    pub(super) async fn flush(&mut self) -> Result<(), DumpError> {
         self.writer.flush(&mut self.stream.packets).await?;
         self.session.handle_flush(Instant::now());
         Ok(())

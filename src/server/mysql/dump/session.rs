@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 use binlog::FIRST_EVENT;
 use binlog::batch::{Batch, BatchEntry};
 use binlog::event::EventType;
+use binlog::gtid::GtidSet;
 use binlog::gtid_event::gtid_of;
 use binlog::position::LogOffset;
 use cdc::executed::PreparedXa;
@@ -22,6 +23,7 @@ use cdc::filter::rewrite::{
     SubscriptionFilter,
 };
 use cdc::filter::{Matcher, TableFilter};
+use cdc::protocol::mysql::framing::PacketSummary;
 
 use super::FAILED_OVER;
 use super::gtid_skip::GtidSkipper;
@@ -87,6 +89,22 @@ pub(super) struct PayloadRequest {
     pub filter: Arc<TableFilter>,
     pub index: usize,
     pub annotations: bool,
+}
+
+/// Tells which transactions a client can be sent as they are, without its session.
+pub(super) struct Passthrough {
+    /// Set if it asks by GTID.
+    client_gtids: Option<Arc<GtidSet>>,
+    takes_annotations: bool,
+}
+
+impl Passthrough {
+    pub(super) fn accepts(&self, packets: &PacketSummary) -> bool {
+        let skips_none =
+            |known: &Arc<GtidSet>| !packets.has_anonymous && !packets.gtids.overlaps(known);
+        (self.takes_annotations || !packets.has_annotations)
+            && self.client_gtids.as_ref().is_none_or(skips_none)
+    }
 }
 
 /// Why the dump cannot continue.
@@ -194,6 +212,52 @@ impl DumpSession {
     /// The client has been sent nothing of a transaction that starts here or later.
     pub(super) fn sent_until(&self) -> LogOffset {
         self.sent_until
+    }
+
+    /// `None` if the transactions from `position` on must go through the session. After sending any
+    /// past it, call [`DumpSession::handle_passed`].
+    pub(super) fn passthrough(
+        &self,
+        position: LogOffset,
+        stream: &EventStream<'_>,
+    ) -> Option<Passthrough> {
+        let is_plain = !self.filter.rewrites
+            && self.is_between_transactions()
+            && position >= self.first
+            && !self.has_skipped
+            && !stream.has_rotated
+            && stream.received == Received::Nothing;
+        let client_gtids = match &self.skipper {
+            _ if !is_plain => return None,
+            Some(skipper) => Some(Arc::clone(skipper.remaining()?)),
+            None => None,
+        };
+        Some(Passthrough {
+            client_gtids,
+            takes_annotations: self.client.wants_extras,
+        })
+    }
+
+    /// The transactions up to `offset` were sent past the session, at `time`.
+    pub(super) fn handle_passed(&mut self, offset: u64, time: Instant) {
+        (self.sent_until, self.quiet_since) = (self.sent_until.max(self.file.at(offset)), time);
+    }
+
+    /// Whether the client ignores surplus heartbeats. Others than replicas may take one to mean that
+    /// they have caught up, or fail on it.
+    pub(super) fn takes_padding(&self) -> bool {
+        self.client.replica_id.is_some() && self.client.heartbeat_period.is_some()
+    }
+
+    /// Adds heartbeats until the next packet has the number `sequence`. The next event is at `offset`.
+    pub(super) fn pad_to(&self, sequence: u8, offset: u64, stream: &mut EventStream<'_>) {
+        for _ in 0..sequence.wrapping_sub(stream.packets.sequence()) {
+            stream.heartbeat(
+                &self.file,
+                offset,
+                self.client.wants_extras && !self.client.is_mariadb,
+            );
+        }
     }
 
     /// How many bytes were decompressed since the last call.

@@ -10,6 +10,7 @@ use super::{DEFERRED_LEN_MIN, DeferredPart, LARGE_WRITE_LEN, PacketBuffer, SMALL
 use crate::feed::BatchCache;
 use crate::runtime::{self, Socket};
 use crate::server::mysql::dump::DumpError;
+use crate::store::packet_file::{PacketFile, STEP_LEN};
 use crate::store::{LogFile, StoreError};
 
 const UNPOOLED_CAPACITY: usize = SMALL_WRITE_LEN + DEFERRED_LEN_MIN;
@@ -31,6 +32,26 @@ impl PacketWriter<'_> {
         };
         let too_slow = async { Err(spill.too_slow().await.into()) };
         Box::pin(runtime::select(self.write_all(packets), too_slow)).await
+    }
+
+    /// Everything before it must be flushed.
+    pub(crate) async fn write_packet_file(&mut self, file: &Arc<PacketFile>) -> io::Result<()> {
+        let mut offset = 0;
+        while let len @ 1.. = STEP_LEN.min(file.len - offset) {
+            if let Some(cached) = file.cached(offset, len) {
+                let sent = self.socket.offer_file(cached, offset as u64, len)?;
+                offset += sent;
+                if sent < len {
+                    self.socket.writable().await?;
+                }
+            } else {
+                let (file, len) = (Arc::clone(file), len.min(UNPOOLED_CAPACITY));
+                let mut piece = runtime::spawn_blocking(move || file.read(offset, len)).await?;
+                self.socket.write(&mut piece).await?;
+                offset += len;
+            }
+        }
+        Ok(())
     }
 
     async fn write_all(&mut self, packets: &mut PacketBuffer<'_>) -> Result<(), DumpError> {

@@ -1,5 +1,6 @@
 //! Turns the events of a committed transaction into the changes that a subscription wants.
 
+mod plain;
 mod rows;
 mod snapshot;
 mod statements;
@@ -131,8 +132,41 @@ impl ChangeDecoder {
         &mut self.config.tables
     }
 
-    pub(super) fn check_rules(&self, at: LogOffset) {
-        (self.tables).check_rules(&self.rules().columns, &self.config.schemas, at);
+    /// A decoder with the same settings, for transactions that no snapshot affects.
+    pub(super) fn fork(&self) -> Self {
+        let config = StreamConfig {
+            tables: self.config.tables.fork(),
+            rules: Arc::clone(&self.config.rules),
+            needs: self.config.needs,
+            schemas: self.config.schemas.clone(),
+            advances_schemas: false,
+        };
+        Self {
+            tables: self.tables.fork(),
+            ..Self::new(config)
+        }
+    }
+
+    /// Whether a snapshot affects the transactions that follow.
+    #[inline]
+    pub(super) fn is_copying(&self) -> bool {
+        !self.plan.is_empty() || self.config.tables.has_snapshot_filter()
+    }
+
+    /// Warns about column rules that match nothing at `at`, nor in the rows that this decoder and
+    /// its `forks` have seen.
+    pub(super) fn check_rules<'a>(&'a self, forks: impl Iterator<Item = &'a Self>, at: LogOffset) {
+        let seen = forks.chain([self]).flat_map(|it| it.tables.seen());
+        for warning in (self.rules().columns).unmatched_besides(seen, &self.config.schemas, at) {
+            tracing::warn!("{warning}");
+        }
+    }
+
+    /// Discards the changes of an unfinished transaction.
+    pub(super) fn reset(&mut self) {
+        self.finish();
+        self.ready.clear();
+        self.is_announced = false;
     }
 
     /// Starts on the transaction from `resume.at` to `end`. With `is_two_phase` that is an XA

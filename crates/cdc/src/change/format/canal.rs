@@ -12,13 +12,13 @@ use jiff::tz::TimeZone;
 use crate::change::layout::{LayoutColumn, TableLayout};
 use crate::change::text::escape::Escapes;
 use crate::change::text::json::{self, JsonStyle};
-use crate::change::text::{self, charset, escape, float};
+use crate::change::text::{self, Writer, charset, escape, float};
 use crate::schema::table::TypeKind;
 
 /// Like [`put_value`], with a fast path for the most common types.
 #[inline(always)]
 pub(crate) fn put_cell<const QUOTED: bool>(
-    out: &mut Vec<u8>,
+    out: &mut Writer<'_>,
     codec: &ColumnCodec,
     bytes: &[u8],
     zone: &TimeZone,
@@ -31,13 +31,16 @@ pub(crate) fn put_cell<const QUOTED: bool>(
             if let Some(decimal) = ShortDecimal::decode(bytes, precision, scale) =>
         {
             text::put_short_decimal(out, decimal, scale);
-            drop_zeros(out, scale);
+            // As `drop_zeros`. All digits after the point are one group here.
+            if decimal.fraction == 0 && (1..GROUP_DIGITS).contains(&scale) {
+                out.remove(usize::from(scale) - 1);
+            }
         }
         ColumnCodec::Datetime(clock @ TemporalEncoding::Current(_)) => {
             text::put_datetime(out, clock.datetime(bytes), b' ')
         }
         ColumnCodec::Json => json::put_document::<QUOTED>(out, bytes, JsonStyle::Canal)?,
-        _ => put_general::<QUOTED>(out, codec, bytes, zone)?,
+        _ => out.with_vec(|out| put_general::<QUOTED>(out, codec, bytes, zone))?,
     }
     Ok(())
 }

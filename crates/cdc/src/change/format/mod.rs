@@ -9,6 +9,7 @@ pub mod plain;
 pub mod protobuf;
 mod readable;
 
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use binlog::DecodeError;
@@ -56,13 +57,43 @@ pub struct MessageMeta {
 }
 
 impl MessageMeta {
-    /// The next batch, at the present time.
-    pub fn next(self) -> Self {
+    /// At the present time.
+    pub fn now(batch: u64) -> Self {
         let now = SystemTime::now().duration_since(UNIX_EPOCH);
-        Self {
-            batch: self.batch + 1,
-            nanos: now.map_or(0, |now| now.as_nanos() as u64),
+        let nanos = now.map_or(0, |now| now.as_nanos() as u64);
+        Self { batch, nanos }
+    }
+}
+
+/// Numbers one consumer's batches, so that the numbers never fall although segments get theirs
+/// ahead of time. Only the consumer's thread uses it.
+#[derive(Debug, Default)]
+pub struct BatchIds {
+    issued: AtomicU64,
+    delivered: AtomicU64,
+}
+
+impl BatchIds {
+    /// For changes that are delivered now. They share the last id if a segment has the next.
+    pub fn next(&self) -> MessageMeta {
+        if self.delivered.load(Relaxed) == self.issued.load(Relaxed) {
+            self.deliver(self.issue());
         }
+        MessageMeta::now(self.delivered.load(Relaxed))
+    }
+
+    /// For a segment. Pass it to [`BatchIds::deliver`] when its turn has come.
+    pub fn issue(&self) -> MessageMeta {
+        MessageMeta::now(self.issued.fetch_add(1, Relaxed) + 1)
+    }
+
+    pub fn deliver(&self, meta: MessageMeta) {
+        self.delivered.store(meta.batch, Relaxed);
+    }
+
+    /// Call it when the undelivered segments are dropped.
+    pub fn skip_issued(&self) {
+        self.delivered.store(self.issued.load(Relaxed), Relaxed);
     }
 }
 
@@ -94,8 +125,14 @@ impl ChangeEncoder {
         }
     }
 
+    /// Continues as if it had written the changes that `other` has written since the last call.
+    pub fn continue_after(&mut self, other: &mut Self) {
+        if let (Self::Debezium(own), Self::Debezium(other)) = (self, other) {
+            own.continue_after(other);
+        }
+    }
+
     /// Appends the whole change, or nothing.
-    #[inline]
     pub fn write(
         &mut self,
         change: &Change<'_>,

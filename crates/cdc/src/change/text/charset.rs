@@ -8,7 +8,7 @@ use binlog::charset::Charset;
 use encoding_rs::{CoderResult, Encoding};
 
 use super::escape::{self, Escapes};
-use super::overrides;
+use super::{Output, overrides};
 
 const UNKNOWN: char = char::REPLACEMENT_CHARACTER;
 
@@ -19,10 +19,10 @@ pub fn decode(bytes: &[u8], charset: Charset) -> String {
 }
 
 #[inline(always)]
-pub fn put_text(out: &mut Vec<u8>, bytes: &[u8], charset: Charset, escapes: &Escapes) {
+pub fn put_text(out: &mut impl Output, bytes: &[u8], charset: Charset, escapes: &Escapes) {
     match charset {
         Charset::Utf8mb4 | Charset::Utf8mb3 => escapes.put(out, bytes),
-        _ => convert(out, bytes, charset, escapes),
+        _ => out.writing(|out| out.with_vec(|out| convert(out, bytes, charset, escapes))),
     }
 }
 

@@ -2,9 +2,8 @@
 
 use std::sync::Once;
 
-use wide::u8x16;
-
-use super::HEX;
+use super::simd::{BEYOND_ASCII, BYTE_CLASSES, ESCAPED};
+use super::{HEX, Output, Writer};
 
 /// The replacement for each ASCII byte: up to seven bytes, and then their count.
 pub struct Escapes([[u8; 8]; 128]);
@@ -84,45 +83,51 @@ impl Escapes {
 
     /// Appends `text` with its escapes. Invalid UTF-8 is repaired as in `decode_invalid`.
     #[inline(always)]
-    pub fn put(&self, out: &mut Vec<u8>, text: &[u8]) {
-        let start = out.len();
-        let found = copy_and_classify(out, text);
-        if found != 0 {
-            self.escape_copied(out, start, text, found);
-        }
+    pub fn put(&self, out: &mut impl Output, text: &[u8]) {
+        out.writing(
+            #[inline(always)]
+            |out| {
+                let found = out.put_and_classify(text);
+                if found != 0 {
+                    out.with_vec(|out| self.escape_copied(out, text, found));
+                }
+            },
+        );
     }
 
-    /// The slow path: `text` has been copied to `start`, and is not plain ASCII.
+    /// The slow path: `out` ends with a copy of `text`, which is not plain ASCII.
     #[inline(never)]
-    fn escape_copied(&self, out: &mut Vec<u8>, start: usize, text: &[u8], found: u8) {
+    fn escape_copied(&self, out: &mut Vec<u8>, text: &[u8], found: u8) {
         let is_verbatim = found & ESCAPED == 0 || std::ptr::eq(self, &VERBATIM);
-        match simdutf8::basic::from_utf8(text) {
-            Ok(_) if is_verbatim => {}
-            Ok(text) => {
-                out.truncate(start);
-                self.put_str(out, text);
-            }
-            Err(_) => {
-                out.truncate(start);
-                self.put_str(out, &decode_invalid(text));
+        let is_valid = found & BEYOND_ASCII == 0 || simdutf8::basic::from_utf8(text).is_ok();
+        if !(is_valid && is_verbatim) {
+            out.truncate(out.len() - text.len());
+            match is_valid {
+                true => self.put_valid(out, text),
+                false => self.put_str(out, &decode_invalid(text)),
             }
         }
     }
 
     pub(crate) fn put_str(&self, out: &mut Vec<u8>, text: &str) {
-        for piece in text.as_bytes().chunks(64) {
-            let start = out.len();
-            if copy_and_classify(out, piece) & ESCAPED == 0 {
-                continue;
-            }
-            out.truncate(start);
-            for &byte in piece {
-                match BYTE_CLASSES[usize::from(byte)] {
-                    ESCAPED => self.put_ascii(out, byte),
-                    _ => out.push(byte),
+        self.put_valid(out, text.as_bytes());
+    }
+
+    fn put_valid(&self, out: &mut Vec<u8>, text: &[u8]) {
+        out.writing(|out| {
+            for piece in text.chunks(16) {
+                if out.put_and_classify(piece) & ESCAPED == 0 {
+                    continue;
+                }
+                out.remove(piece.len());
+                for &byte in piece {
+                    match BYTE_CLASSES[usize::from(byte)] {
+                        ESCAPED => self.put_ascii(out, byte),
+                        _ => out.push(byte),
+                    }
                 }
             }
-        }
+        });
     }
 
     /// Appends the text in quotes.
@@ -135,17 +140,15 @@ impl Escapes {
     #[inline]
     pub(crate) fn put_char(&self, out: &mut Vec<u8>, character: char) {
         match character {
-            '\0'..='\x7f' => self.put_ascii(out, character as u8),
+            '\0'..='\x7f' => out.writing(|out| self.put_ascii(out, character as u8)),
             _ => out.extend_from_slice(character.encode_utf8(&mut [0; 4]).as_bytes()),
         }
     }
 
-    #[inline]
-    fn put_ascii(&self, out: &mut Vec<u8>, byte: u8) {
+    #[inline(always)]
+    fn put_ascii(&self, out: &mut Writer<'_>, byte: u8) {
         let escape = &self.0[usize::from(byte & 0x7f)];
-        let end = out.len() + usize::from(escape[7]);
-        out.extend_from_slice(escape);
-        out.truncate(end);
+        out.put_first(escape, escape[7].into());
     }
 }
 
@@ -181,105 +184,4 @@ fn decode_invalid(mut bytes: &[u8]) -> String {
         bytes = &bytes[len..];
     }
     text
-}
-
-/// A byte that some table escapes.
-const ESCAPED: u8 = 1;
-const BEYOND_ASCII: u8 = 2;
-
-const BYTE_CLASSES: [u8; 256] = {
-    let (mut classes, mut byte) = ([0; 256], 0);
-    while byte < classes.len() {
-        classes[byte] = match byte as u8 {
-            ..0x20 | b'"' | b'\\' | 0x7f => ESCAPED,
-            0x80.. => BEYOND_ASCII,
-            _ => 0,
-        };
-        byte += 1;
-    }
-    classes
-};
-
-/// Appends `text`, and returns the classes of its bytes. Its two ends are read as chunks that may
-/// overlap, so that no length needs a loop over bytes, and short text needs no call to `memcpy`.
-#[inline(always)]
-fn copy_and_classify(out: &mut Vec<u8>, text: &[u8]) -> u8 {
-    if let Some(&last) = text.last_chunk() {
-        out.extend_from_slice(text);
-        let pieces = text.as_chunks().0.iter();
-        pieces
-            .fold(ByteClasses::of(last), |all, &piece| {
-                all.with(ByteClasses::of(piece))
-            })
-            .found()
-    } else if let Some((first, last)) = ends::<8>(text) {
-        put_ends(out, first, last, text.len());
-        let [first, last] = [first, last].map(|end| u128::from(u64::from_le_bytes(end)));
-        ByteClasses::of((first | last << 64).to_le_bytes()).found()
-    } else if let Some((first, last)) = ends::<4>(text) {
-        put_ends(out, first, last, text.len());
-        let [first, last] = [first, last].map(|end| u128::from(u32::from_le_bytes(end)));
-        let both = first | last << 32;
-        ByteClasses::of((both | both << 64).to_le_bytes()).found()
-    } else if let (Some(&first), Some(&last)) = (text.first(), text.last()) {
-        let (middle, end) = (text[text.len() / 2], out.len() + text.len());
-        out.extend_from_slice(&[first, middle, last, 0]);
-        out.truncate(end);
-        BYTE_CLASSES[usize::from(first)]
-            | BYTE_CLASSES[usize::from(middle)]
-            | BYTE_CLASSES[usize::from(last)]
-    } else {
-        0
-    }
-}
-
-/// The classes of the bytes in 16-byte chunks. It needs only SSE2 or NEON, which every x86-64 or
-/// AArch64 processor has.
-#[derive(Clone, Copy)]
-struct ByteClasses {
-    escaped: u8x16,
-    bytes: u8x16,
-}
-
-impl ByteClasses {
-    #[inline(always)]
-    fn of(piece: [u8; 16]) -> Self {
-        let bytes = u8x16::from_array(piece);
-        let equal = |byte| bytes.simd_eq(u8x16::splat(byte));
-        let control = bytes.simd_eq(bytes.min(u8x16::splat(0x1f)));
-        Self {
-            escaped: control | equal(b'"') | equal(b'\\') | equal(0x7f),
-            bytes,
-        }
-    }
-
-    #[inline(always)]
-    fn with(self, other: Self) -> Self {
-        Self {
-            escaped: self.escaped | other.escaped,
-            bytes: self.bytes | other.bytes,
-        }
-    }
-
-    #[inline(always)]
-    fn found(self) -> u8 {
-        match (self.escaped | self.bytes).any() {
-            false => 0,
-            true if self.escaped.any() => ESCAPED,
-            true => BEYOND_ASCII,
-        }
-    }
-}
-
-#[inline(always)]
-fn ends<const N: usize>(text: &[u8]) -> Option<([u8; N], [u8; N])> {
-    Some((*text.first_chunk()?, *text.last_chunk()?))
-}
-
-#[inline(always)]
-fn put_ends<const N: usize>(out: &mut Vec<u8>, first: [u8; N], last: [u8; N], len: usize) {
-    let last_start = out.len() + len - N;
-    out.extend_from_slice(&first);
-    out.truncate(last_start);
-    out.extend_from_slice(&last);
 }

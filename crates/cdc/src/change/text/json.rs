@@ -9,7 +9,10 @@ use binlog::value::json::{Container, Json, TraversalBudget};
 use binlog::value::temporal::{self, Time};
 
 use super::escape::{self, Escapes};
-use super::{float, put_base64, put_date, put_datetime, put_decimal, put_i64, put_time, put_u64};
+use super::{
+    Output, Writer, float, put_base64, put_date, put_datetime, put_decimal, put_i64, put_time,
+    put_u64,
+};
 use crate::limits;
 
 /// The bytes that fill one line of the server's base64.
@@ -24,9 +27,9 @@ pub enum JsonStyle {
 }
 
 /// Appends the document. With `QUOTED`, it is escaped to stand inside a JSON string.
-#[inline]
+#[inline(always)]
 pub(crate) fn put_document<const QUOTED: bool>(
-    out: &mut Vec<u8>,
+    out: &mut impl Output,
     document: &[u8],
     style: JsonStyle,
 ) -> Result<(), DecodeError> {
@@ -37,104 +40,125 @@ pub(crate) fn put_document<const QUOTED: bool>(
         (JsonStyle::Debezium, true) => &escape::MYSQL_DOCUMENT_QUOTED,
     };
     let mut writer = DocumentWriter::<QUOTED> {
-        out,
         style,
         escapes,
         budget: TraversalBudget::of(document),
     };
-    writer.value(Json::document(document)?, 0)
+    let value = Json::document(document)?;
+    out.writing(
+        #[inline(always)]
+        |out| match value {
+            Json::Container(it) => out.with_vec(|out| writer.container(out, it, 0)),
+            _ => out.with_vec(|out| writer.scalar(out, value)),
+        },
+    )
 }
 
-struct DocumentWriter<'a, const QUOTED: bool> {
-    out: &'a mut Vec<u8>,
+struct DocumentWriter<const QUOTED: bool> {
     style: JsonStyle,
     escapes: &'static Escapes,
     budget: TraversalBudget,
 }
 
-impl<const QUOTED: bool> DocumentWriter<'_, QUOTED> {
+impl<const QUOTED: bool> DocumentWriter<QUOTED> {
+    const QUOTE: &[u8] = if QUOTED { b"\\\"" } else { b"\"" };
+
     #[inline(always)]
-    fn value(&mut self, value: Json<'_>, depth: usize) -> Result<(), DecodeError> {
+    fn value(
+        &mut self,
+        out: &mut Writer<'_>,
+        value: Json<'_>,
+        depth: usize,
+    ) -> Result<(), DecodeError> {
         self.budget.spend(value.own_len())?;
         match value {
-            Json::Null => self.out.extend_from_slice(b"null"),
-            Json::Bool(true) => self.out.extend_from_slice(b"true"),
-            Json::Bool(false) => self.out.extend_from_slice(b"false"),
-            Json::Int(number) => put_i64(self.out, number),
-            Json::UInt(number) => put_u64(self.out, number),
-            Json::Double(number) => self.double(number),
-            Json::String(text) => self.string(text),
-            Json::Opaque(column_type, bytes) => self.opaque(column_type, bytes)?,
-            Json::Container(container) => self.container(container, depth)?,
+            Json::Null => out.put(b"null"),
+            Json::Bool(true) => out.put(b"true"),
+            Json::Bool(false) => out.put(b"false"),
+            Json::Int(number) => put_i64(out, number),
+            Json::UInt(number) => put_u64(out, number),
+            Json::Double(number) => out.with_vec(|out| self.double(out, number)),
+            Json::String(text) => self.string(out, text),
+            Json::Opaque(kind, bytes) => out.with_vec(|out| self.opaque(out, kind, bytes))?,
+            Json::Container(it) => out.with_vec(|out| self.container(out, it, depth))?,
         }
         Ok(())
     }
 
     #[inline(never)]
-    fn container(&mut self, container: Container<'_>, depth: usize) -> Result<(), DecodeError> {
+    fn scalar(&mut self, out: &mut Vec<u8>, value: Json<'_>) -> Result<(), DecodeError> {
+        out.writing(|out| self.value(out, value, 0))
+    }
+
+    #[inline(never)]
+    fn container(
+        &mut self,
+        out: &mut Vec<u8>,
+        container: Container<'_>,
+        depth: usize,
+    ) -> Result<(), DecodeError> {
         limits::get().check_json_depth(depth)?;
-        self.out.push(if container.is_object { b'{' } else { b'[' });
-        container.specialized(
+        out.writing(
             #[inline(always)]
-            |container| {
-                for index in 0..container.count {
-                    if index > 0 {
-                        self.separator(b',');
-                    }
-                    if container.is_object {
-                        let key = container.key(index)?;
-                        self.budget.spend(key.len())?;
-                        self.string(key);
-                        self.separator(b':');
-                    }
-                    self.value(container.value(index)?, depth + 1)?;
-                }
-                Ok::<_, DecodeError>(())
+            |out| {
+                container.specialized(
+                    #[inline(always)]
+                    |container| self.members(out, container, depth),
+                )
             },
-        )?;
-        self.out.push(if container.is_object { b'}' } else { b']' });
+        )
+    }
+
+    #[inline(always)]
+    fn members(
+        &mut self,
+        out: &mut Writer<'_>,
+        container: Container<'_>,
+        depth: usize,
+    ) -> Result<(), DecodeError> {
+        let separator_len = 1 + usize::from(self.style == JsonStyle::Canal);
+        out.push(if container.is_object { b'{' } else { b'[' });
+        for index in 0..container.count {
+            if index > 0 {
+                out.put_first(b", ", separator_len);
+            }
+            if container.is_object {
+                let key = container.key(index)?;
+                self.budget.spend(key.len())?;
+                self.string(out, key);
+                out.put_first(b": ", separator_len);
+            }
+            self.value(out, container.value(index)?, depth + 1)?;
+        }
+        out.push(if container.is_object { b'}' } else { b']' });
         Ok(())
     }
 
     #[inline(always)]
-    fn separator(&mut self, mark: u8) {
-        match self.style {
-            JsonStyle::Canal => self.out.extend_from_slice(&[mark, b' ']),
-            JsonStyle::Debezium => self.out.push(mark),
-        }
-    }
-
-    #[inline(always)]
-    fn quote(&mut self) {
-        self.out
-            .extend_from_slice(if QUOTED { b"\\\"" } else { b"\"" });
-    }
-
-    #[inline(always)]
-    fn string(&mut self, text: &[u8]) {
-        self.quote();
-        self.escapes.put(self.out, text);
-        self.quote();
+    fn string(&self, out: &mut Writer<'_>, text: &[u8]) {
+        out.put(Self::QUOTE);
+        self.escapes.put(out, text);
+        out.put(Self::QUOTE);
     }
 
     #[inline(never)]
-    fn double(&mut self, number: f64) {
+    fn double(&self, out: &mut Vec<u8>, number: f64) {
         if self.style == JsonStyle::Debezium && number.is_finite() && float::is_scientific(number) {
             // A double has at most this many digits after the point.
-            _ = write!(self.out, "{number:.1074}");
-            self.trim_fraction();
+            _ = write!(out, "{number:.1074}");
+            Self::trim_fraction(out);
         } else {
-            float::put_f64(self.out, number);
+            float::put_f64(out, number);
         }
     }
 
-    fn trim_fraction(&mut self) {
-        while self.out.pop_if(|last| *last == b'0').is_some() {}
-        self.out.pop_if(|last| *last == b'.');
+    fn trim_fraction(out: &mut Vec<u8>) {
+        while out.pop_if(|last| *last == b'0').is_some() {}
+        out.pop_if(|last| *last == b'.');
     }
 
     #[inline(never)]
-    fn opaque(&mut self, column_type: u8, bytes: &[u8]) -> Result<(), DecodeError> {
+    fn opaque(&self, out: &mut Vec<u8>, column_type: u8, bytes: &[u8]) -> Result<(), DecodeError> {
         const TIMESTAMP: u8 = 7;
         const DATE: u8 = 10;
         const TIME: u8 = 11;
@@ -144,36 +168,36 @@ impl<const QUOTED: bool> DocumentWriter<'_, QUOTED> {
         if column_type == DECIMAL {
             let (precision, scale) = (reader.u8()?, reader.u8()?);
             Decimal::stored_len(precision, scale)?;
-            put_decimal(self.out, &Decimal::decode(reader.rest(), precision, scale)?);
+            put_decimal(out, &Decimal::decode(reader.rest(), precision, scale)?);
             return Ok(());
         }
-        self.quote();
+        out.extend_from_slice(Self::QUOTE);
         let mut packed = || reader.array().map(i64::from_le_bytes);
         match column_type {
-            DATE => put_date(self.out, temporal::unpack_datetime(packed()?).0),
-            TIME => self.time(temporal::unpack_time(packed()?), put_time),
+            DATE => put_date(out, temporal::unpack_datetime(packed()?).0),
+            TIME => self.time(out, temporal::unpack_time(packed()?), put_time),
             DATETIME | TIMESTAMP => {
                 let (date, time) = temporal::unpack_datetime(packed()?);
-                self.time(time, |out, time| put_datetime(out, (date, time), b' '));
+                self.time(out, time, |out, time| put_datetime(out, (date, time), b' '));
             }
             _ => {
-                _ = write!(self.out, "base64:type{column_type}:");
+                _ = write!(out, "base64:type{column_type}:");
                 for (index, line) in bytes.chunks(BASE64_LINE).enumerate() {
                     if index > 0 {
-                        self.escapes.put_char(self.out, '\n');
+                        self.escapes.put_char(out, '\n');
                     }
-                    put_base64(self.out, line);
+                    put_base64(out, line);
                 }
             }
         }
-        self.quote();
+        out.extend_from_slice(Self::QUOTE);
         Ok(())
     }
 
-    fn time(&mut self, time: Time, put: impl FnOnce(&mut Vec<u8>, Time)) {
-        put(self.out, time);
+    fn time(&self, out: &mut Vec<u8>, time: Time, put: impl FnOnce(&mut Vec<u8>, Time)) {
+        put(out, time);
         if self.style == JsonStyle::Debezium {
-            self.trim_fraction();
+            Self::trim_fraction(out);
         }
     }
 }

@@ -5,8 +5,10 @@ pub mod escape;
 pub mod float;
 pub mod json;
 mod overrides;
+mod simd;
 #[cfg(test)]
 mod tests;
+mod writer;
 
 use std::io::Write;
 use std::net::Ipv6Addr;
@@ -14,10 +16,11 @@ use std::net::Ipv6Addr;
 use base64::Engine;
 use binlog::DecodeError;
 use binlog::value::decimal::{Decimal, GROUP_DIGITS, ShortDecimal};
-use binlog::value::temporal::{Date, FRACTION_DIGITS_MAX, Fraction, Time};
+use binlog::value::temporal::{Date, Fraction, Time};
 use binlog::value::{POWERS_OF_TEN, Value};
 
 use self::escape::Escapes;
+pub use self::writer::{Output, Writer};
 
 pub const HEX: &[u8; 16] = b"0123456789abcdef";
 
@@ -46,18 +49,17 @@ fn eight_digits(number: u64) -> u64 {
     tens | (twos - tens * 10) << 8
 }
 
-/// Appends the last `len` of [`eight_digits`]. A copy of a fixed size avoids a call to `memcpy`.
-#[inline(always)]
-fn put_digits(out: &mut Vec<u8>, digits: u64, len: usize) {
-    let end = out.len() + len;
-    out.extend_from_slice(&((digits | 0x3030_3030_3030_3030) >> (64 - 8 * len)).to_le_bytes());
-    out.truncate(end);
-}
-
+const ZEROS: u64 = 0x3030_3030_3030_3030;
 const EIGHT: u64 = 100_000_000;
 
+/// Appends the last `len` of [`eight_digits`], at least one.
 #[inline(always)]
-fn put_leading(out: &mut Vec<u8>, number: u64) {
+fn put_digits(out: &mut Writer<'_>, digits: u64, len: usize) {
+    out.put_first(&((digits | ZEROS) >> (64 - 8 * len)).to_le_bytes(), len);
+}
+
+#[inline(always)]
+fn put_leading(out: &mut Writer<'_>, number: u64) {
     let digits = eight_digits(number);
     put_digits(
         out,
@@ -67,42 +69,64 @@ fn put_leading(out: &mut Vec<u8>, number: u64) {
 }
 
 #[inline(always)]
-pub(crate) fn put_u64(out: &mut Vec<u8>, number: u64) {
-    match number {
-        ..EIGHT => put_leading(out, number),
-        _ => put_long(out, number),
-    }
+pub(crate) fn put_u64(out: &mut impl Output, number: u64) {
+    out.writing(
+        #[inline(always)]
+        |out| match number {
+            ..10 => out.push(b'0' + number as u8),
+            10..EIGHT => put_leading(out, number),
+            _ => out.with_vec(|out| put_long(out, number)),
+        },
+    );
+}
+
+/// The digits of `number`, if it has sixteen.
+#[inline]
+pub(crate) fn sixteen_digits(number: u64) -> Option<[u8; 16]> {
+    (EIGHT * EIGHT / 10..EIGHT * EIGHT)
+        .contains(&number)
+        .then(|| {
+            let half = |number| u128::from(eight_digits(number) | ZEROS);
+            (half(number / EIGHT) | half(number % EIGHT) << 64).to_le_bytes()
+        })
 }
 
 #[inline(never)]
 fn put_long(out: &mut Vec<u8>, number: u64) {
-    if number < EIGHT * EIGHT {
-        put_leading(out, number / EIGHT);
-    } else {
-        put_leading(out, number / EIGHT / EIGHT);
-        put_digits(out, eight_digits(number / EIGHT % EIGHT), 8);
-    }
-    put_digits(out, eight_digits(number % EIGHT), 8);
+    out.writing(|out| {
+        if number < EIGHT * EIGHT {
+            put_leading(out, number / EIGHT);
+        } else {
+            put_leading(out, number / EIGHT / EIGHT);
+            put_digits(out, eight_digits(number / EIGHT % EIGHT), 8);
+        }
+        put_digits(out, eight_digits(number % EIGHT), 8);
+    });
 }
 
 #[inline(always)]
-pub(crate) fn put_i64(out: &mut Vec<u8>, number: i64) {
+pub(crate) fn put_i64(out: &mut impl Output, number: i64) {
     if number < 0 {
-        out.push(b'-');
+        out.writing(|out| out.push(b'-'));
     }
     put_u64(out, number.unsigned_abs());
 }
 
 /// Appends the last `len` digits, from one to nine, with leading zeros.
 #[inline(always)]
-pub(crate) fn put_padded(out: &mut Vec<u8>, number: u32, len: u8) {
-    if len > 8 {
-        out.push(pair(number / 100_000_000)[1]);
-    }
-    put_digits(
-        out,
-        eight_digits((number % 100_000_000).into()),
-        len.min(8).into(),
+pub(crate) fn put_padded(out: &mut impl Output, number: u32, len: u8) {
+    out.writing(
+        #[inline(always)]
+        |out| {
+            if len == 2 {
+                return out.put(&pair(number));
+            }
+            if len > 8 {
+                out.push(pair(number / 100_000_000)[1]);
+            }
+            let digits = eight_digits((number % 100_000_000).into());
+            put_digits(out, digits, len.min(8).into());
+        },
     );
 }
 
@@ -126,7 +150,7 @@ pub(crate) fn put_decimal(out: &mut Vec<u8>, decimal: &Decimal) {
 }
 
 #[inline(always)]
-pub(crate) fn put_short_decimal(out: &mut Vec<u8>, decimal: ShortDecimal, scale: u8) {
+pub(crate) fn put_short_decimal(out: &mut Writer<'_>, decimal: ShortDecimal, scale: u8) {
     if decimal.negative {
         out.push(b'-');
     }
@@ -137,37 +161,57 @@ pub(crate) fn put_short_decimal(out: &mut Vec<u8>, decimal: ShortDecimal, scale:
     }
 }
 
+/// Three numbers of two digits, with `mark` between them.
 #[inline(always)]
-pub fn put_date(out: &mut Vec<u8>, date: Date) {
-    let ([a, b], [c, d]) = (pair(u32::from(date.year) / 100), pair(date.year.into()));
-    let ([e, f], [g, h]) = (pair(date.month.into()), pair(date.day.into()));
-    out.extend_from_slice(&[a, b, c, d, b'-', e, f, b'-', g, h]);
+fn triple(numbers: [u32; 3], mark: u8) -> [u8; 8] {
+    let digits = |at: usize| u64::from(u16::from_le_bytes(pair(numbers[at]))) << (24 * at);
+    let marks = u64::from(mark) << 16 | u64::from(mark) << 40;
+    (digits(0) | digits(1) | digits(2) | marks).to_le_bytes()
 }
 
 #[inline(always)]
-pub(crate) fn put_time(out: &mut Vec<u8>, time: Time) {
-    if time.negative {
-        out.push(b'-');
-    }
-    if time.hours > 99 {
-        put_u64(out, (time.hours / 100).into());
-    }
-    let [a, b] = pair(time.hours.into());
-    let ([c, d], [e, f]) = (pair(time.minute.into()), pair(time.second.into()));
-    out.extend_from_slice(&[a, b, b':', c, d, b':', e, f]);
-    let Fraction { micros, digits } = time.fraction;
-    if digits > 0 {
-        out.push(b'.');
-        let end = out.len() + usize::from(digits);
-        put_padded(out, micros % POWERS_OF_TEN[6], FRACTION_DIGITS_MAX);
-        out.truncate(end);
-    }
+pub fn put_date(out: &mut impl Output, date: Date) {
+    out.writing(
+        #[inline(always)]
+        |out| {
+            out.put(&pair(u32::from(date.year) / 100));
+            out.put(&triple(
+                [date.year.into(), date.month.into(), date.day.into()],
+                b'-',
+            ));
+        },
+    );
 }
 
 #[inline(always)]
-pub fn put_datetime(out: &mut Vec<u8>, (date, time): (Date, Time), separator: u8) {
+pub(crate) fn put_time(out: &mut impl Output, time: Time) {
+    out.writing(
+        #[inline(always)]
+        |out| {
+            if time.negative {
+                out.push(b'-');
+            }
+            if time.hours > 99 {
+                put_u64(out, (time.hours / 100).into());
+            }
+            out.put(&triple(
+                [time.hours.into(), time.minute.into(), time.second.into()],
+                b':',
+            ));
+            let Fraction { micros, digits } = time.fraction;
+            if digits > 0 {
+                let six = (eight_digits((micros % POWERS_OF_TEN[6]).into()) | ZEROS) >> 16;
+                let text = six << 8 | u64::from(b'.');
+                out.put_first(&text.to_le_bytes(), 1 + usize::from(digits));
+            }
+        },
+    );
+}
+
+#[inline(always)]
+pub fn put_datetime(out: &mut impl Output, (date, time): (Date, Time), separator: u8) {
     put_date(out, date);
-    out.push(separator);
+    out.writing(|out| out.push(separator));
     put_time(out, time);
 }
 
@@ -240,4 +284,19 @@ pub fn put_base64(out: &mut Vec<u8>, bytes: &[u8]) {
     out.resize(start + bytes.len().div_ceil(3) * 4, 0);
     // It can fail only for lack of room.
     _ = base64::engine::general_purpose::STANDARD.encode_slice(bytes, &mut out[start..]);
+}
+
+/// As [`put_base64`], for the last `len` bytes of a big-endian number: from one to six.
+#[inline(always)]
+pub(crate) fn put_short_base64(out: &mut Writer<'_>, number: u64, len: usize) {
+    let alphabet = base64::alphabet::STANDARD.as_str().as_bytes();
+    let (bits, used) = (number << (64 - 8 * len), (4 * len).div_ceil(3));
+    let letter = |at: usize| u64::from(alphabet[(bits >> (58 - 6 * at)) as usize & 63]) << (8 * at);
+    let padding = u64::MAX.checked_shl(8 * used as u32).unwrap_or(0);
+    let mut text = (0..4).fold(0, |text, at| text | letter(at));
+    if len > 3 {
+        text = (4..8).fold(text, |text, at| text | letter(at));
+    }
+    let text = text & !padding | u64::from_le_bytes([b'='; 8]) & padding;
+    out.put_first(&text.to_le_bytes(), used.next_multiple_of(4));
 }

@@ -87,7 +87,7 @@ fn short_decimals_agree_with_long_ones_on_any_bytes() {
         };
         let long = long.unwrap();
         assert_eq!(
-            written(|out| put_short_decimal(out, short, scale)),
+            written(|out| out.writing(|out| put_short_decimal(out, short, scale))),
             written(|out| put_decimal(out, &long))
         );
         assert_eq!(
@@ -294,5 +294,17 @@ fn a_damaged_document_gives_an_error_or_bounded_text() {
             limits::get(),
         );
         assert!(out.len() < 2000);
+    }
+}
+
+#[test]
+fn short_base64_agrees_with_the_library() {
+    let mut random = fastrand::Rng::with_seed(7);
+    for len in (1..=6).cycle().take(6000) {
+        let number = random.u64(..);
+        assert_eq!(
+            written(|out| out.writing(|out| put_short_base64(out, number, len))),
+            base64::prelude::BASE64_STANDARD.encode(&number.to_be_bytes()[8 - len..])
+        );
     }
 }

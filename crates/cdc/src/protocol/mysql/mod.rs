@@ -1,6 +1,7 @@
 //! MySQL's client and replication protocols, for both ends.
 
 pub mod dump;
+pub mod framing;
 pub mod handshake;
 pub mod packet;
 pub mod reply;

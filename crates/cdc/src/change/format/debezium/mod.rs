@@ -7,14 +7,14 @@ mod source;
 mod value;
 
 use binlog::DecodeError;
-use binlog::rows::{Cell, Operation, RowImage};
+use binlog::rows::{Operation, RowImage};
 
-use self::source::SourceBlock;
+use self::source::{RecordSource, SourceBlock};
 use self::value::FieldEncoder;
-use super::fragment::{Fragment, close};
+use super::fragment::{Fragment, KeyedFragment, close};
 use super::{FormatOptions, MessageMeta};
 use crate::change::layout::{LayoutCache, LayoutColumn, TableLayout};
-use crate::change::text::put_u64;
+use crate::change::text::{Output, Writer, put_u64};
 use crate::change::{Change, ChangeBody, Rows};
 
 /// Debezium's `decimal.handling.mode`.
@@ -44,9 +44,11 @@ pub struct Lines<'a>(pub &'a mut Vec<u8>);
 impl Records for Lines<'_> {
     #[inline]
     fn key(&mut self, topic: &str) -> &mut Vec<u8> {
-        self.0.extend_from_slice(br#"{"topic":""#);
-        self.0.extend_from_slice(topic.as_bytes());
-        self.0.extend_from_slice(br#"","key":"#);
+        self.0.writing(|out| {
+            out.put(br#"{"topic":""#);
+            out.put(topic.as_bytes());
+            out.put(br#"","key":"#);
+        });
         self.0
     }
 
@@ -67,10 +69,10 @@ pub struct Debezium {
     options: FormatOptions,
     tables: LayoutCache<TableEncoder>,
     source: SourceBlock,
-    /// A time, and the end of an envelope that states it.
-    clock: (u64, Vec<u8>),
+    /// By time, the end of an envelope.
+    clock: KeyedFragment<u64, 80>,
     /// A schema change repeats the `source.row` of the record before it.
-    last_row: u32,
+    last_row: Option<u32>,
 }
 
 struct TableEncoder {
@@ -88,9 +90,7 @@ struct Envelope<'a> {
     before: RowImage<'a>,
     after: RowImage<'a>,
     operation: Operation,
-    row: u32,
-    /// For a snapshot's row, its `source.snapshot`.
-    snapshot: Option<&'static str>,
+    source: RecordSource<'a>,
 }
 
 impl Debezium {
@@ -99,9 +99,14 @@ impl Debezium {
             source: SourceBlock::new(&options.name),
             options,
             tables: LayoutCache::default(),
-            clock: (u64::MAX, Vec::new()),
-            last_row: 0,
+            clock: KeyedFragment::default(),
+            last_row: None,
         }
+    }
+
+    /// Continues as if it had written the records that `other` has written since the last call.
+    pub fn continue_after(&mut self, other: &mut Self) {
+        self.last_row = other.last_row.take().or(self.last_row);
     }
 
     /// Writes the records for the `picked` rows, or for a schema change.
@@ -114,74 +119,74 @@ impl Debezium {
     ) -> Result<(), DecodeError> {
         match change.body {
             ChangeBody::Begin | ChangeBody::Commit(_) => {}
-            ChangeBody::Rows(rows) => self.rows(change, rows, picked, now, records)?,
+            ChangeBody::Rows(ref rows) => self.rows(change, rows, picked, now, records)?,
             ChangeBody::Statement(statement) => self.schema_change(change, statement, now, records),
             ChangeBody::Snapshot(event) => self.snapshot_schemas(change, event, now, records),
         }
         Ok(())
     }
 
+    #[inline]
     fn rows(
         &mut self,
         change: &Change<'_>,
-        rows: Rows<'_>,
+        rows: &Rows<'_>,
         picked: impl Iterator<Item = usize>,
         now: MessageMeta,
         records: &mut impl Records,
     ) -> Result<(), DecodeError> {
-        if self.clock.0 != now.nanos {
-            self.clock.0 = now.nanos;
-            put_clock(&mut self.clock.1, now.nanos);
-        }
-        let layout = rows.layout;
-        let table = &*self
-            .tables
-            .get_or_insert_with(layout, || TableEncoder::new(layout, &self.options));
-        let micros = source::commit_micros(change);
-        // Debezium learns the thread from BEGIN only.
-        let thread = change
-            .transaction
-            .thread
-            .filter(|_| change.transaction.xa.is_none());
-        self.source.prepare(change, &table.source, micros, thread);
-        let mut record = |envelope: Envelope<'_>| {
-            table.put_key(records.key(&table.topic), envelope)?;
-            table.put_value(records.value(), envelope, &self.source, &self.clock.1)?;
-            records.end();
-            if envelope.operation == Operation::Delete {
-                table.put_key(records.key(&table.topic), envelope)?;
-                records.value().extend_from_slice(b"null");
-                records.end();
-            }
-            Ok(())
-        };
+        let (layout, transaction) = (rows.layout, change.transaction);
+        let clock = self.clock.get(now.nanos, |out| put_clock(out, now.nanos));
+        let table =
+            &*(self.tables).get_or_insert_with(layout, || TableEncoder::new(layout, &self.options));
         for row in picked {
             let (before, after) = rows.images(row);
-            let mut envelope = Envelope {
-                before,
-                after,
-                operation: rows.operation,
+            let mut source = RecordSource {
+                names: &table.source,
+                micros: source::commit_micros(change),
+                // Debezium learns the thread from BEGIN only.
+                thread: transaction.thread.filter(|_| transaction.xa.is_none()),
                 row: rows.token_at(row).row,
                 snapshot: None,
             };
-            if let Some(info) = change.transaction.snapshot {
-                let mark = snapshot::mark(info.reason, rows.marks(row));
-                (envelope.row, envelope.snapshot) = (0, Some(mark));
+            if let Some(info) = transaction.snapshot {
+                (source.row, source.snapshot) =
+                    (0, Some(snapshot::mark(info.reason, rows.marks(row))));
             }
-            self.last_row = envelope.row;
+            self.last_row = Some(source.row);
             let moves = |field: &LayoutColumn| {
                 let old = before.cell(field.index);
                 old.is_known() && !field.keeps(old, after.cell(field.index))
             };
-            if rows.operation == Operation::Update && layout.key.iter().any(moves) {
-                record(Envelope {
-                    after: after.emptied(),
-                    operation: Operation::Delete,
-                    ..envelope
-                })?;
-                envelope.operation = Operation::Insert;
+            // A changed key gives a delete, and then an insert.
+            let mut is_moving = rows.operation == Operation::Update && layout.key.iter().any(moves);
+            let mut envelope = Envelope {
+                before,
+                after: if is_moving { after.emptied() } else { after },
+                operation: if is_moving {
+                    Operation::Delete
+                } else {
+                    rows.operation
+                },
+                source,
+            };
+            loop {
+                table.put_key(records.key(&table.topic), &envelope)?;
+                records.value().writing(
+                    #[inline(always)]
+                    |out| table.put_value(out, &envelope, (change, &mut self.source), clock),
+                )?;
+                records.end();
+                if envelope.operation == Operation::Delete {
+                    table.put_key(records.key(&table.topic), &envelope)?;
+                    records.value().extend_from_slice(b"null");
+                    records.end();
+                }
+                if !std::mem::take(&mut is_moving) {
+                    break;
+                }
+                (envelope.after, envelope.operation) = (after, Operation::Insert);
             }
-            record(envelope)?;
         }
         Ok(())
     }
@@ -208,61 +213,56 @@ impl TableEncoder {
         }
     }
 
-    #[inline]
-    fn put_key(&self, out: &mut Vec<u8>, envelope: Envelope<'_>) -> Result<(), DecodeError> {
-        if self.key.is_empty() {
-            out.extend_from_slice(b"null");
-            return Ok(());
-        }
-        if let Some([wrapper, _]) = &self.wrappers {
-            wrapper.put(out);
-        }
-        put_object(out, &self.key, |field| {
-            field.latest(envelope.before, envelope.after)
-        })?;
-        if self.wrappers.is_some() {
-            out.push(b'}');
-        }
-        Ok(())
+    #[inline(never)]
+    fn put_key(&self, out: &mut Vec<u8>, envelope: &Envelope<'_>) -> Result<(), DecodeError> {
+        out.writing(|out| {
+            if self.key.is_empty() {
+                out.put(b"null");
+                return Ok(());
+            }
+            if let Some([wrapper, _]) = &self.wrappers {
+                wrapper.put(out);
+            }
+            put_object(out, &self.key, envelope.after, envelope.before)?;
+            if self.wrappers.is_some() {
+                out.push(b'}');
+            }
+            Ok(())
+        })
     }
 
-    #[inline]
+    #[inline(always)]
     fn put_value(
         &self,
-        out: &mut Vec<u8>,
-        envelope: Envelope<'_>,
-        source: &SourceBlock,
-        clock: &[u8],
+        out: &mut Writer<'_>,
+        envelope: &Envelope<'_>,
+        (change, source): (&Change<'_>, &mut SourceBlock),
+        clock: &Fragment<80>,
     ) -> Result<(), DecodeError> {
-        let Envelope {
-            before,
-            after,
-            operation,
-            row,
-            snapshot,
-        } = envelope;
+        let (before, after, operation) = (envelope.before, envelope.after, envelope.operation);
         if let Some([_, wrapper]) = &self.wrappers {
             wrapper.put(out);
         }
-        out.extend_from_slice(br#"{"before":"#);
+        out.put(br#"{"before":"#);
         match operation {
-            Operation::Insert => out.extend_from_slice(b"null"),
-            _ => put_object(out, &self.members, |field| before.cell(field.index))?,
+            Operation::Insert => out.put(b"null"),
+            _ => put_object(out, &self.members, before, before)?,
         }
-        out.extend_from_slice(br#","after":"#);
+        out.put(br#","after":"#);
         match operation {
-            Operation::Delete => out.extend_from_slice(b"null"),
-            _ => put_object(out, &self.members, |field| field.latest(before, after))?,
+            Operation::Delete => out.put(b"null"),
+            _ => put_object(out, &self.members, after, before)?,
         }
         out.push(b',');
-        source.put(out, row, snapshot);
-        out.extend_from_slice(match operation {
-            _ if snapshot.is_some() => br#","transaction":null,"op":"r"#,
-            Operation::Insert => br#","transaction":null,"op":"c"#,
-            Operation::Update => br#","transaction":null,"op":"u"#,
-            Operation::Delete => br#","transaction":null,"op":"d"#,
+        source.put(out, change, envelope.source);
+        out.put(br#","transaction":null,"op":""#);
+        out.push(match operation {
+            _ if envelope.source.snapshot.is_some() => b'r',
+            Operation::Insert => b'c',
+            Operation::Update => b'u',
+            Operation::Delete => b'd',
         });
-        out.extend_from_slice(clock);
+        clock.put(out);
         if self.wrappers.is_some() {
             out.push(b'}');
         }
@@ -270,22 +270,23 @@ impl TableEncoder {
     }
 }
 
-#[inline]
-fn put_object<'a>(
-    out: &mut Vec<u8>,
+/// The columns that `image` lacks are taken from `fallback`.
+#[inline(always)]
+fn put_object(
+    out: &mut Writer<'_>,
     members: &[FieldEncoder],
-    cell: impl Fn(&LayoutColumn) -> Cell<'a>,
+    image: RowImage<'_>,
+    fallback: RowImage<'_>,
 ) -> Result<(), DecodeError> {
     out.push(b'{');
     for member in members {
-        member.put(out, cell(&member.field))?;
+        member.put(out, member.field.latest(fallback, image))?;
     }
     close(out, b'}');
     Ok(())
 }
 
 fn put_clock(out: &mut Vec<u8>, nanos: u64) {
-    out.clear();
     out.extend_from_slice(br#"","ts_ms":"#);
     put_u64(out, nanos / 1_000_000);
     out.extend_from_slice(br#","ts_us":"#);

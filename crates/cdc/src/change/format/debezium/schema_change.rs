@@ -3,13 +3,13 @@
 use binlog::charset::Charset;
 use serde::Serialize;
 
-use super::source::{self, TableNameFragments};
+use super::source::{self, RecordSource, TableNameFragments};
 use super::{Debezium, Records, connect, topic};
 use crate::change::Change;
 use crate::change::format::MessageMeta;
 use crate::change::statement::{AffectedTable, StatementChange, StatementRole};
 use crate::change::text::escape::DEBEZIUM;
-use crate::change::text::put_u64;
+use crate::change::text::{Output, put_u64};
 use crate::schema::Effect;
 use crate::schema::table::{ColumnSchema, DataType, DefaultValue, TableSchema, TypeKind};
 
@@ -28,46 +28,45 @@ impl Debezium {
             ..
         } = self;
         let wrappers = options.schemas.then(connect::schema_change_wrappers);
-        let mut record =
-            |database: &str, tables: Option<&str>, affected: Option<&AffectedTable>| {
-                let wrapped = |out: &mut Vec<u8>, side: usize, put: &dyn Fn(&mut Vec<u8>)| {
-                    wrappers.iter().for_each(|wrappers| wrappers[side].put(out));
-                    put(out);
-                    out.extend(wrappers.iter().map(|_| b'}'));
-                };
-                let micros = source::commit_micros(change) / 1000 * 1000;
-                source.prepare(
-                    change,
-                    &TableNameFragments::new(database, tables),
-                    micros,
-                    change.transaction.thread,
-                );
-                wrapped(records.key(&topic(&options.name)), 0, &|out| {
-                    out.extend_from_slice(br#"{"databaseName":"#);
-                    DEBEZIUM.put_quoted(out, database);
-                    out.push(b'}');
-                });
-                wrapped(records.value(), 1, &|out| {
-                    out.push(b'{');
-                    match change.transaction.snapshot {
-                        Some(_) => source.put(out, 0, Some("true")),
-                        None => source.put(out, *last_row, None),
-                    }
-                    out.extend_from_slice(br#","ts_ms":"#);
-                    put_u64(out, now.nanos / 1_000_000);
-                    out.extend_from_slice(br#","databaseName":"#);
-                    DEBEZIUM.put_quoted(out, database);
-                    out.extend_from_slice(br#","schemaName":null,"ddl":"#);
-                    let own_sql = affected.and_then(|affected| affected.sql.as_deref());
-                    DEBEZIUM.put_quoted(out, own_sql.unwrap_or(statement.bare_sql()));
-                    out.extend_from_slice(br#","tableChanges":"#);
-                    let changes: Vec<_> = affected.and_then(TableChange::new).into_iter().collect();
-                    // Serializing these types cannot fail.
-                    _ = serde_json::to_writer(&mut *out, &changes);
-                    out.push(b'}');
-                });
-                records.end();
+        let mut record = |database: &str,
+                          tables: Option<&str>,
+                          affected: Option<&AffectedTable>| {
+            let wrapped = |out: &mut Vec<u8>, side: usize, put: &mut dyn FnMut(&mut Vec<u8>)| {
+                wrappers.iter().for_each(|wrappers| wrappers[side].put(out));
+                put(out);
+                out.extend(wrappers.iter().map(|_| b'}'));
             };
+            let is_snapshot = change.transaction.snapshot.is_some();
+            let record = RecordSource {
+                names: &TableNameFragments::new(database, tables),
+                micros: source::commit_micros(change) / 1000 * 1000,
+                thread: change.transaction.thread,
+                row: last_row.filter(|_| !is_snapshot).unwrap_or(0),
+                snapshot: is_snapshot.then_some("true"),
+            };
+            wrapped(records.key(&topic(&options.name)), 0, &mut |out| {
+                out.extend_from_slice(br#"{"databaseName":"#);
+                DEBEZIUM.put_quoted(out, database);
+                out.push(b'}');
+            });
+            wrapped(records.value(), 1, &mut |out| {
+                out.push(b'{');
+                out.writing(|out| source.put(out, change, record));
+                out.extend_from_slice(br#","ts_ms":"#);
+                put_u64(out, now.nanos / 1_000_000);
+                out.extend_from_slice(br#","databaseName":"#);
+                DEBEZIUM.put_quoted(out, database);
+                out.extend_from_slice(br#","schemaName":null,"ddl":"#);
+                let own_sql = affected.and_then(|affected| affected.sql.as_deref());
+                DEBEZIUM.put_quoted(out, own_sql.unwrap_or(statement.bare_sql()));
+                out.extend_from_slice(br#","tableChanges":"#);
+                let changes: Vec<_> = affected.and_then(TableChange::new).into_iter().collect();
+                // Serializing these types cannot fail.
+                _ = serde_json::to_writer(&mut *out, &changes);
+                out.push(b'}');
+            });
+            records.end();
+        };
         match statement.role {
             StatementRole::Database => record(&statement.database, None, None),
             StatementRole::Index => record(&statement.database, Some(""), None),

@@ -5,21 +5,23 @@ use std::io::Write;
 use binlog::gtid::{Gtid, GtidSource};
 
 use crate::change::Change;
-use crate::change::format::fragment::Fragment;
+use crate::change::format::fragment::{Fragment, KeyedFragment};
 use crate::change::text::escape::DEBEZIUM;
-use crate::change::text::put_u64;
+use crate::change::text::{Writer, put_u64, sixteen_digits};
 
 /// The parts of the `source` block that name a table.
 pub(super) struct TableNameFragments {
-    database: Fragment<96>,
-    table: Fragment<64>,
+    /// From the end of the value of `snapshot` to the value of `ts_us`.
+    database: Fragment<64>,
+    /// From the end of the value of `ts_ns` to the value of `server_id`.
+    table: Fragment<48>,
 }
 
 impl TableNameFragments {
     pub(super) fn new(database: &str, table: Option<&str>) -> Self {
         Self {
             database: Fragment::build(|out| {
-                out.extend_from_slice(br#","snapshot":"false","db":"#);
+                out.extend_from_slice(br#"","db":"#);
                 DEBEZIUM.put_quoted(out, database);
                 out.extend_from_slice(br#","sequence":null,"ts_us":"#);
             }),
@@ -35,20 +37,30 @@ impl TableNameFragments {
     }
 }
 
-/// The `source` block of one event, split at the row number.
+/// Writes the `source` block from the parts that a transaction's records share.
 pub(super) struct SourceBlock {
-    head: Vec<u8>,
-    /// How much of `head` never changes.
-    fixed_len: usize,
-    /// Where `head` has the value of `snapshot`, which is `false` there.
-    snapshot_at: usize,
-    tail: Vec<u8>,
-    /// The last GTID's source, and its text up to the number.
-    origin: Option<(GtidSource, String)>,
+    /// Up to the value of `ts_ms`.
+    head: Fragment<96>,
+    /// The commit time, and its digits if there are 16, as from 2001 to 2286.
+    micros: (u64, Option<[u8; 16]>),
+    /// By server id and the GTID's source, the text from the one to the GTID's number.
+    origin: KeyedFragment<(u32, Option<GtidSource>), 64>,
     /// The last file's name, and the text from its key to the value of `pos`.
     file: (String, Fragment<48>),
 }
 
+/// What the `source` block says of one record, besides its change.
+#[derive(Clone, Copy)]
+pub(super) struct RecordSource<'a> {
+    pub names: &'a TableNameFragments,
+    pub micros: u64,
+    pub thread: Option<u32>,
+    pub row: u32,
+    /// For a snapshot's record, the value of `snapshot`.
+    pub snapshot: Option<&'static str>,
+}
+
+#[inline]
 pub(crate) fn commit_micros(change: &Change<'_>) -> u64 {
     match change.transaction.order.micros {
         0 => u64::from(change.event_info.timestamp) * 1_000_000,
@@ -59,109 +71,108 @@ pub(crate) fn commit_micros(change: &Change<'_>) -> u64 {
 impl SourceBlock {
     pub(super) fn new(name: &str) -> Self {
         let version = env!("CARGO_PKG_VERSION");
-        let mut head = Vec::new();
-        _ = write!(
-            head,
-            r#""source":{{"version":"{version}","connector":"mysql","name":"#
-        );
-        DEBEZIUM.put_quoted(&mut head, name);
-        head.extend_from_slice(br#","ts_ms":"#);
         Self {
-            fixed_len: head.len(),
-            snapshot_at: 0,
-            head,
-            tail: Vec::new(),
-            origin: None,
+            head: Fragment::build(|out| {
+                _ = write!(
+                    out,
+                    r#""source":{{"version":"{version}","connector":"mysql","name":"#
+                );
+                DEBEZIUM.put_quoted(out, name);
+                out.extend_from_slice(br#","ts_ms":"#);
+            }),
+            micros: (0, None),
+            origin: KeyedFragment::default(),
             file: file_text(""),
         }
     }
 
-    pub(super) fn prepare(
+    /// Appends `"source":{...}`.
+    #[inline(always)]
+    pub(super) fn put(
         &mut self,
+        out: &mut Writer<'_>,
         change: &Change<'_>,
-        names: &TableNameFragments,
-        micros: u64,
-        thread: Option<u32>,
+        record: RecordSource<'_>,
     ) {
-        let out = &mut self.head;
-        out.truncate(self.fixed_len);
-        put_times(out, micros, names);
-        if change.transaction.snapshot.is_some() {
-            let digits = out[self.fixed_len..]
-                .iter()
-                .take_while(|it| it.is_ascii_digit());
-            self.snapshot_at = self.fixed_len + digits.count() + r#","snapshot":""#.len();
+        let micros = record.micros;
+        if self.micros.0 != micros {
+            self.micros = (micros, sixteen_digits(micros));
         }
-        names.table.put(out);
-        put_u64(out, change.event_info.server_id.into());
-        out.extend_from_slice(br#","gtid":"#);
-        match change.transaction.gtid {
-            None => out.extend_from_slice(b"null"),
-            Some(Gtid::MySql(origin, number)) => {
-                self.origin.take_if(|(known, _)| *known != origin);
-                let (_, text) = self
-                    .origin
-                    .get_or_insert_with(|| (origin, format!("\"{origin}:")));
-                out.extend_from_slice(text.as_bytes());
-                put_u64(out, number);
-                out.push(b'"');
+        self.head.put(out);
+        match &self.micros.1 {
+            Some(digits) => out.put_first(digits, 13),
+            None => put_u64(out, micros / 1000),
+        }
+        out.put(br#","snapshot":""#);
+        match record.snapshot {
+            None => out.put(b"false"),
+            Some(value) => out.put(value.as_bytes()),
+        }
+        record.names.database.put(out);
+        match &self.micros.1 {
+            Some(digits) => {
+                out.put(digits);
+                out.put(br#","ts_ns":"#);
+                out.put(digits);
+                out.put(b"000");
             }
-            Some(gtid) => _ = write!(out, "\"{gtid}\""),
+            None => {
+                _ = out.with_vec(|out| {
+                    write!(out, r#"{micros},"ts_ns":{}"#, micros.saturating_mul(1000))
+                })
+            }
         }
+        record.names.table.put(out);
+        self.put_origin(out, change);
         if self.file.0 != change.file {
             self.file = file_text(change.file);
         }
         self.file.1.put(out);
         put_u64(out, change.event_info.offset);
-        out.extend_from_slice(br#","row":"#);
-        let out = &mut self.tail;
-        out.clear();
-        out.extend_from_slice(br#","thread":"#);
-        match thread {
+        out.put(br#","row":"#);
+        put_u64(out, record.row.into());
+        out.put(br#","thread":"#);
+        match record.thread {
             Some(thread) => put_u64(out, thread.into()),
-            None => out.extend_from_slice(b"null"),
+            None => out.put(b"null"),
         }
-        out.extend_from_slice(br#","query":null}"#);
+        out.put(br#","query":null}"#);
     }
 
-    /// Appends `"source":{...}`.
-    #[inline]
-    pub(super) fn put(&self, out: &mut Vec<u8>, row: u32, snapshot: Option<&str>) {
-        match snapshot {
-            None => out.extend_from_slice(&self.head),
-            Some(value) => {
-                out.extend_from_slice(&self.head[..self.snapshot_at]);
-                out.extend_from_slice(value.as_bytes());
-                out.extend_from_slice(&self.head[self.snapshot_at + "false".len()..]);
+    /// Writes the values of `server_id` and `gtid`.
+    #[inline(always)]
+    fn put_origin(&mut self, out: &mut Writer<'_>, change: &Change<'_>) {
+        let (server_id, gtid) = (change.event_info.server_id, &change.transaction.gtid);
+        let source = match gtid {
+            Some(Gtid::MySql(source, _)) => Some(*source),
+            _ => None,
+        };
+        let write = |out: &mut Vec<u8>| {
+            _ = write!(out, r#"{server_id},"gtid":"#);
+            source
+                .iter()
+                .for_each(|source| _ = write!(out, "\"{source}:"));
+        };
+        self.origin.get((server_id, source), write).put(out);
+        match gtid {
+            None => return out.put(b"null"),
+            Some(Gtid::MySql(_, number)) => put_u64(out, *number),
+            Some(Gtid::Maria(gtid)) => {
+                for (mark, number) in [
+                    (b'"', gtid.domain.into()),
+                    (b'-', gtid.server_id.into()),
+                    (b'-', gtid.sequence),
+                ] {
+                    out.push(mark);
+                    put_u64(out, number);
+                }
             }
         }
-        put_u64(out, row.into());
-        out.extend_from_slice(&self.tail);
+        out.push(b'"');
     }
 }
 
-/// Writes from the value of `ts_ms` to the value of `ts_ns`.
-#[inline]
-fn put_times(out: &mut Vec<u8>, micros: u64, names: &TableNameFragments) {
-    let start = out.len();
-    put_u64(out, micros);
-    // From 2001 to 2286 the three share their digits.
-    if let Ok(digits) = <[u8; 16]>::try_from(&out[start..]) {
-        out.truncate(start + 13);
-        names.database.put(out);
-        out.extend_from_slice(&digits);
-        out.extend_from_slice(br#","ts_ns":"#);
-        out.extend_from_slice(&digits);
-        return out.extend_from_slice(b"000");
-    }
-    out.truncate(start);
-    put_u64(out, micros / 1000);
-    names.database.put(out);
-    put_u64(out, micros);
-    out.extend_from_slice(br#","ts_ns":"#);
-    put_u64(out, micros.saturating_mul(1000));
-}
-
+#[cold]
 fn file_text(file: &str) -> (String, Fragment<48>) {
     let text = Fragment::build(|out| {
         out.extend_from_slice(br#","file":"#);

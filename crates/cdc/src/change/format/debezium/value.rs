@@ -6,8 +6,8 @@ use binlog::DecodeError;
 use binlog::reader::ByteReader;
 use binlog::rows::Cell;
 use binlog::value::decimal::{Decimal, ShortDecimal};
-use binlog::value::temporal::DAY_SECONDS;
-use binlog::value::{ColumnCodec, Value, sign_extended};
+use binlog::value::temporal::{DAY_SECONDS, Date, TemporalEncoding, Time};
+use binlog::value::{ColumnCodec, Value, little_endian, sign_extended};
 use jiff::tz::TimeZone;
 
 use super::DecimalMode;
@@ -16,7 +16,7 @@ use crate::change::format::fragment::Fragment;
 use crate::change::layout::{LayoutColumn, TableLayout};
 use crate::change::text::escape::DEBEZIUM;
 use crate::change::text::json::{self, JsonStyle};
-use crate::change::text::{self, charset, float};
+use crate::change::text::{self, Output, Writer, charset, float};
 use crate::schema::table::TypeKind;
 
 /// How a column is written, where that depends on its declaration and not only on its binlog type.
@@ -75,37 +75,62 @@ impl FieldEncoder {
 
     /// Appends the name, the value and a comma, if the value is known.
     #[inline(always)]
-    pub(super) fn put(&self, out: &mut Vec<u8>, cell: Cell<'_>) -> Result<(), DecodeError> {
-        if cell.is_known() {
-            self.name.put(out);
-            match cell {
-                Cell::Bytes(bytes) => self.put_cell(out, bytes)?,
-                _ => out.extend_from_slice(b"null"),
+    pub(super) fn put(&self, out: &mut Writer<'_>, cell: Cell<'_>) -> Result<(), DecodeError> {
+        match cell {
+            Cell::Bytes(bytes) => {
+                self.name.put(out);
+                self.put_cell(out, bytes)?;
+                out.push(b',');
             }
-            out.push(b',');
+            Cell::Null => {
+                self.name.put(out);
+                out.put(b"null,");
+            }
+            Cell::Absent | Cell::JsonDiffOnly => {}
         }
         Ok(())
     }
 
     /// Has a fast path for the most common types.
     #[inline(always)]
-    fn put_cell(&self, out: &mut Vec<u8>, bytes: &[u8]) -> Result<(), DecodeError> {
-        match (self.field.codec, self.form) {
-            (ColumnCodec::Int, ValueForm::Plain) => text::put_i64(out, sign_extended(bytes)),
-            (ColumnCodec::Text(set), _) => {
+    fn put_cell(&self, out: &mut Writer<'_>, bytes: &[u8]) -> Result<(), DecodeError> {
+        match self.field.codec {
+            ColumnCodec::Int if self.form == ValueForm::Plain => {
+                text::put_i64(out, sign_extended(bytes))
+            }
+            ColumnCodec::UInt => text::put_u64(out, little_endian(bytes)),
+            ColumnCodec::Text(set) => {
                 out.push(b'"');
                 charset::put_text(out, bytes, set, &DEBEZIUM);
                 out.push(b'"');
             }
-            (
-                ColumnCodec::Decimal { precision, scale },
-                ValueForm::Decimal(DecimalMode::Precise),
-            ) if let Some(decimal) = ShortDecimal::decode(bytes, precision, scale) => {
-                quoted(out, |out| {
-                    text::put_base64(out, decimal.unscaled(scale, &mut [0; 8]))
-                });
+            ColumnCodec::Decimal { precision, scale }
+                if self.form == ValueForm::Decimal(DecimalMode::Precise)
+                    && let Some(decimal) = ShortDecimal::decode(bytes, precision, scale)
+                    && let (number, len @ ..=6) = decimal.unscaled_number(scale) =>
+            {
+                out.push(b'"');
+                text::put_short_base64(out, number as u64, len);
+                out.push(b'"');
             }
-            _ => self.put_value(out, bytes)?,
+            ColumnCodec::Enum
+                if let Some(label) = self
+                    .labels
+                    .get((little_endian(bytes) as usize).wrapping_sub(1)) =>
+            {
+                out.push(b'"');
+                DEBEZIUM.put(out, label.as_bytes());
+                out.push(b'"');
+            }
+            ColumnCodec::Datetime(encoding @ TemporalEncoding::Current(_)) => {
+                put_or_null(out, epoch_time(encoding.datetime(bytes)));
+            }
+            ColumnCodec::Json => {
+                out.push(b'"');
+                json::put_document::<true>(out, bytes, JsonStyle::Debezium)?;
+                out.push(b'"');
+            }
+            _ => out.with_vec(|out| self.put_value(out, bytes))?,
         }
         Ok(())
     }
@@ -138,17 +163,7 @@ impl FieldEncoder {
             }
             Value::Date(date) => put_or_null(out, date.epoch_day()),
             Value::Time(time) => text::put_i64(out, time.total_micros()),
-            Value::Datetime(date, time) => {
-                let micros = |day| day * DAY_SECONDS * 1_000_000 + time.total_micros();
-                let in_unit = |micros| {
-                    if time.fraction.digits > 3 {
-                        micros
-                    } else {
-                        micros / 1000
-                    }
-                };
-                put_or_null(out, date.epoch_day().map(micros).map(in_unit));
-            }
+            Value::Datetime(date, time) => put_or_null(out, epoch_time((date, time))),
             Value::Timestamp(instant) if instant.is_zero() => out.extend_from_slice(b"null"),
             Value::Timestamp(instant) => quoted(out, |out| {
                 text::put_datetime(out, instant.in_zone(&TimeZone::UTC), b'T');
@@ -251,11 +266,22 @@ fn quoted<T>(out: &mut Vec<u8>, put: impl FnOnce(&mut Vec<u8>) -> T) -> T {
     result
 }
 
-#[inline]
-fn put_or_null(out: &mut Vec<u8>, number: Option<i64>) {
+/// Since 1970, in milliseconds or, for more than three digits of a second, in microseconds.
+#[inline(always)]
+fn epoch_time((date, time): (Date, Time)) -> Option<i64> {
+    let micros = date.epoch_day()? * DAY_SECONDS * 1_000_000 + time.total_micros();
+    Some(if time.fraction.digits > 3 {
+        micros
+    } else {
+        micros / 1000
+    })
+}
+
+#[inline(always)]
+fn put_or_null(out: &mut impl Output, number: Option<i64>) {
     match number {
         Some(number) => text::put_i64(out, number),
-        None => out.extend_from_slice(b"null"),
+        None => out.writing(|out| out.put(b"null")),
     }
 }
 
