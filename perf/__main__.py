@@ -14,6 +14,7 @@ MEASUREMENTS: dict[str, Callable[[int], Iterable[Comparison]]] = {
     "ingest": ingest.measure,
     "readers": readers.measure,
     "live": live.measure,
+    "encoding": formats.measure_encoding,
     "canal-json": formats.measure_canal_json,
     "debezium-json": formats.measure_debezium_json,
     "canal-port": canal_port.measure,
@@ -30,7 +31,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="perf/run", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="MEASUREMENT", help=", ".join(MEASUREMENTS))
     parser.add_argument("--rounds", type=int, default=3, help="how often each side is measured (default: 3)")
-    parser.add_argument("--canal", type=Path, metavar="DIRECTORY", help="Canal's server, with conf and lib in it")
+    parser.add_argument("--canal", type=Path, metavar="DIRECTORY", help="an installed Canal to compare with")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw the ratios, in SVG")
     arguments = parser.parse_args()
     # `tail` is another name for `canal-json`.

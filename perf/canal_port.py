@@ -6,14 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from harness.lab import Lab
-from harness.relay import Relay, Table
+from harness.relay import Relay, Table, binary
 from perf import canal_server, loads, rows, usage
 from perf.canal_client import Client, rows_in
 from perf.report import Comparison
 
 GOALS = {"oltp": 8, "bulk": 5}
 CLIENTS = 8
-MEMORY_GOAL = 128
+MEMORY_GOAL = 64
 NARROW_TABLE = "sbtest7"
 
 
@@ -59,7 +59,8 @@ def measure(rounds: int, canal: Path | None = None) -> Iterator[Comparison]:
         many = Comparison(f"{CLIENTS} Canal clients together, {load.name}", "one", "CPU-s", 3, is_cost=True)
         narrow = Comparison("A Canal client of 1 table in 20, oltp", "one of all", "CPU-s", 0.2, is_cost=True)
         memory = Comparison(f"Peak memory in those runs, {load.name}", "the goal", "MiB", 1, is_cost=True)
-        versus = Comparison(f"{work}, with ingest", "Canal", "rows/CPU-s", in_chart=True)
+        versus = Comparison(f"{work}, with ingest", "Canal", "rows/CPU-s", 50, in_chart=True)
+        flat = Comparison(f"Rows to canal-json, {load.name}, with ingest", "Canal", "rows/CPU-s", 100, in_chart=True)
         with Lab() as lab:
             source = loads.source_with_tables(lab, load)
             for number in range(rounds):
@@ -74,7 +75,10 @@ def measure(rounds: int, canal: Path | None = None) -> Iterator[Comparison]:
                     port.check("narrow", [row for row in expected if row.table == NARROW_TABLE])
                 loads.discard(relay)
                 one.add(len(expected) / ours, len(expected) / usage.cpu_of(rows.mysqlbinlog(load)))
-                if canal:
-                    theirs = canal_server.rows_per_cpu_second(lab, canal, source, expected)
-                    versus.add(len(expected) / (ingest + ours), theirs)
-        yield from (comparison for comparison in (one, versus, many, narrow, memory) if comparison.ours)
+                theirs = canal_server.rows_per_cpu_second(lab, canal, source, expected)
+                versus.add(len(expected) / (ingest + ours), theirs)
+                tail = [str(binary()), "tail", "--format", "canal-json", *loads.from_start(source)]
+                flat.add(
+                    len(expected) / usage.cpu_of(tail), canal_server.flat_rows_per_cpu_second(lab, source, expected)
+                )
+        yield from (comparison for comparison in (one, versus, flat, many, narrow, memory) if comparison.ours)

@@ -1,4 +1,4 @@
-"""An installed copy of Canal's server, run from a copy of its settings."""
+"""Canal's server: from its jars on Maven Central, or an installed one with a copy of its settings."""
 
 import contextlib
 import shutil
@@ -16,16 +16,19 @@ from perf.canal_client import Client, rows_in
 
 _DESTINATION = "example"
 _CLIENT_ID = 1001
+# As in its start script.
+_JVM_OPTIONS = ("-Xms2g", "-XX:+UseG1GC")
 _LOGGING = """<configuration>
 <appender name="out" class="ch.qos.logback.core.ConsoleAppender"><encoder><pattern>%m%n</pattern></encoder></appender>
 <root level="WARN"><appender-ref ref="out"/></root>
 </configuration>"""
 
 
-def rows_per_cpu_second(lab: Lab, installed: Path, source: Server, expected: list[rows.Row]) -> float:
+def rows_per_cpu_second(lab: Lab, installed: Path | None, source: Server, expected: list[rows.Row]) -> float:
     """Warmed up as Debezium is."""
     port, metrics_port = ports.reserve(), ports.reserve()
-    server = _start(lab, installed, source, {"canal.port": port, "canal.metrics.pull.port": metrics_port})
+    addresses = {"canal.port": port, "canal.metrics.pull.port": metrics_port}
+    server = _start(lab, installed, source, addresses) if installed else _start_peer(lab, source, "tcp", port)
     delivered: list[rows.Row] = []
     warm = (0, 0.0)
     deadline = time.monotonic() + debezium.LIMIT_SECONDS
@@ -42,6 +45,31 @@ def rows_per_cpu_second(lab: Lab, installed: Path, source: Server, expected: lis
         ports.release(reserved)
     rows.check("Canal", delivered, expected)
     return (len(expected) - warm[0]) / seconds
+
+
+def flat_rows_per_cpu_second(lab: Lab, source: Server, expected: list[rows.Row]) -> float:
+    """With the flat messages of its message queue mode made and then dropped."""
+    result, warm = lab.directory / "canal.rows", int(len(expected) * debezium.WARM_UP)
+    server = _start_peer(lab, source, "flat", len(expected), warm, result)
+
+    def has_finished() -> bool:
+        server.check()
+        return result.exists()
+
+    until(has_finished, f"Canal to convert {len(expected)} rows", debezium.LIMIT_SECONDS)
+    server.kill()
+    summary, *lines = result.read_text().splitlines()
+    result.unlink()
+    listed = (rows.Row(table, operation[0], int(key)) for table, operation, key in map(str.split, lines))
+    rows.check("Canal", listed, expected)
+    count, nanoseconds = map(int, summary.split())
+    return count / nanoseconds * 1e9
+
+
+def _start_peer(lab: Lab, source: Server, *arguments: object) -> Process:
+    login = (HOST, source.root.port, source.login.user, source.login.password, loads.FILE)
+    main, words = Path(__file__).with_name("CanalPeer.java"), map(str, (*login, *arguments))
+    return lab.spawn(java.command(java.canal_server(), main, *words, heap="3g", options=_JVM_OPTIONS), "canal")
 
 
 def _connect(server: Process, port: int) -> Client | None:
@@ -84,6 +112,6 @@ def _start(lab: Lab, installed: Path, source: Server, addresses: dict[str, int])
         (conf / _DESTINATION / "instance.properties", instance),
     ):
         path.write_text("".join(f"{key}={value}\n" for key, value in settings.items()))
-    options = ["-Xms2g", "-XX:+UseG1GC", f"-Xbootclasspath/a:{conf}", f"-Dcanal.conf={conf / 'canal.properties'}"]
+    options = [*_JVM_OPTIONS, f"-Xbootclasspath/a:{conf}", f"-Dcanal.conf={conf / 'canal.properties'}"]
     main = "com.alibaba.otter.canal.deployer.CanalLauncher"
     return lab.spawn(java.command(installed / "lib", main, heap="3g", options=options), "canal")

@@ -1,9 +1,13 @@
 """A client of a binlog stream that parses nothing, so that it costs little."""
 
+import itertools
 import socket
+import ssl
 import struct
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, cast
 
 from harness.endpoint import Endpoint, Position, execute
 from harness.ports import HOST
@@ -12,23 +16,30 @@ from perf import loads
 _COM_BINLOG_DUMP = 0x12
 _STOP_AT_END = 1
 _EOF_PACKET = 0xFE
+_GTID_EVENT = 33
 START = Position(loads.FILE, 4)
 
+_server_ids = itertools.count(1000)
 
-def log_in(login: Endpoint, setup: str) -> socket.socket:
-    stream = socket.create_connection((HOST, login.port))
-    connection = login.connect(defer_connect=True)
-    connection.connect(stream.dup())
+
+def log_in(login: Endpoint, setup: str, *, tls: bool = False) -> socket.socket:
+    """Under the program name of a replica."""
+    options: dict[str, object] = {"ssl_disabled": False, "ssl": {"verify_mode": "none"}} if tls else {}
+    connection = login.connect(program_name="mysqld", **options)
     execute(connection, setup)
+    # PyMySQL has no public way to give up its socket.
+    stream, cast(Any, connection)._sock = cast(Any, connection)._sock, None
+    cast(Any, connection)._rfile.close()
+    if isinstance(stream, ssl.SSLSocket) != tls:
+        raise RuntimeError(f"port {login.port} has no TLS")
     stream.setblocking(True)
-    return stream
+    return cast(socket.socket, stream)
 
 
-def request(login: Endpoint, start: Position = START, server_id: int = 0) -> socket.socket:
-    """With a `server_id`, the stream waits at the log's end."""
-    stream = log_in(login, "SET @source_binlog_checksum = 'NONE', @source_heartbeat_period = 30000000000")
-    flags = 0 if server_id else _STOP_AT_END
-    command = struct.pack("<BIHI", _COM_BINLOG_DUMP, start.offset, flags, server_id) + start.file.encode()
+def request(login: Endpoint, start: Position = START, *, waits: bool = False, tls: bool = False) -> socket.socket:
+    stream = log_in(login, "SET @source_binlog_checksum = 'NONE', @source_heartbeat_period = 30000000000", tls=tls)
+    flags = 0 if waits else _STOP_AT_END
+    command = struct.pack("<BIHI", _COM_BINLOG_DUMP, start.offset, flags, next(_server_ids)) + start.file.encode()
     stream.sendall(struct.pack("<I", len(command)) + command)
     return stream
 
@@ -51,9 +62,19 @@ def drain_all(streams: Sequence[socket.socket]) -> int:
         return sum(threads.map(drain, streams))
 
 
-def together(logins: Sequence[Endpoint], start: Position = START) -> int:
+def together(logins: Sequence[Endpoint], starts: Sequence[Position] = (START,), *, tls: bool = False) -> int:
     """The bytes that readers receive who all start at once."""
-    return drain_all([request(login, start) for login in logins])
+    return drain_all([request(login, start, tls=tls) for login, start in zip(logins, itertools.cycle(starts))])
+
+
+def staggered(binlog: Path, count: int) -> list[Position]:
+    """The starts of transactions that divide a file evenly."""
+    contents, at, starts = binlog.read_bytes(), START.offset, [START]
+    while len(starts) < count:
+        at += int.from_bytes(contents[at + 9 : at + 13], "little")
+        if at >= len(contents) * len(starts) // count and contents[at + 4] == _GTID_EVENT:
+            starts.append(Position(START.file, at))
+    return starts
 
 
 def recording(login: Endpoint) -> bytes:

@@ -1,17 +1,33 @@
-"""Rows to JSON by `binrelay tail`, beside `mysqlbinlog -v` and Debezium."""
+"""Rows encoded by `binrelay tail`, beside `mysqlbinlog -v`, Debezium and the first release."""
 
+import itertools
 import json
 from collections.abc import Iterator
 
 from harness.lab import Lab
 from harness.process import Command
 from harness.relay import binary
-from perf import debezium, loads, rows, usage
+from perf import debezium, loads, released, rows, usage
 from perf.report import Comparison
 from perf.rows import Row
 
 UNIT = "rows/CPU-s"
 CANAL_GOALS = {"oltp": 15, "bulk": 8}
+
+
+def measure_encoding(rounds: int) -> Iterator[Comparison]:
+    for load, name in itertools.product(loads.both(), ("canal-json", "debezium-json", "canal-protobuf")):
+        work, count = f"`tail` to {name}, {load.name}", len(rows.of(load))
+        earlier = Comparison(work, released.NAME, UNIT, 2)
+        cores = Comparison(f"{work}, on two cores", "on one", "rows/s", 1.6)
+        floor = Comparison(work, "`cksum` of the log", UNIT, is_floor=True)
+        arguments: Command = ["tail", "--format", name, *load.files]
+        ours: Command = [binary(), *arguments]
+        for _ in range(rounds):
+            earlier.add(count / usage.cpu_of(ours), count / usage.cpu_of([released.binary(), *arguments]))
+            cores.add(count / usage.seconds_of(ours, 2), count / usage.seconds_of(ours, 1))
+            floor.add(earlier.ours[-1], count / usage.cpu_of(["cksum", *load.files]))
+        yield from (earlier, cores, floor) if name == "canal-json" else (earlier, cores)
 
 
 def measure_canal_json(rounds: int) -> Iterator[Comparison]:
@@ -31,8 +47,7 @@ def measure_debezium_json(rounds: int) -> Iterator[Comparison]:
         expected = rows.of(load)
         with Lab() as lab:
             source = loads.source_with_tables(lab, load)
-            from_server = ["--start", "earliest", "--no-follow", loads.plain_url(source)]
-            ours: Command = [binary(), "tail", "--format", "debezium-json", *from_server]
+            ours: Command = [binary(), "tail", "--format", "debezium-json", *loads.from_start(source)]
             rows.check("tail", debezium.printed_rows(ours), expected)
             for number in range(rounds):
                 theirs = debezium.rows_per_cpu_second(lab, source, f"round{number}", expected)

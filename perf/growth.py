@@ -3,7 +3,6 @@
 import time
 from collections.abc import Iterator
 
-from harness.endpoint import Position
 from harness.lab import Lab
 from harness.relay import DRIVERS
 from harness.server import Server
@@ -36,18 +35,11 @@ def _subscribers(lab: Lab, source: Server, load: loads.Load, rounds: int) -> Com
     comparison = _cost(f"{SUBSCRIBERS:,} readers catching up", "one", readers.UNIT)
     relay = loads.relay(lab, source)
     pid, login = relay.process.pid, relay.endpoint()
-    late_start = _transaction_after(load, load.binlog.stat().st_size * 19 // 20)
+    late_start = dump.staggered(load.binlog, 20)[-1:]
     for _ in range(rounds):
         comparison.add(readers.cost(pid, [login] * SUBSCRIBERS, late_start), readers.cost(pid, [login]))
     loads.discard(relay)
     return comparison
-
-
-def _transaction_after(load: loads.Load, offset: int) -> Position:
-    gtid_event, contents, at = 33, load.binlog.read_bytes(), 4
-    while at < offset or contents[at + 4] != gtid_event:
-        at += int.from_bytes(contents[at + 9 : at + 13], "little")
-    return Position(loads.FILE, at)
 
 
 def _patterns(lab: Lab, source: Server, rounds: int) -> Iterator[Comparison]:

@@ -29,7 +29,7 @@ class Rates(NamedTuple):
 
 def measure(rounds: int) -> Iterator[Comparison]:
     load = loads.both()[0]
-    by_cpu = Comparison("Rows into Kafka, oltp", "Debezium", "rows/CPU-s", 10, in_chart=True)
+    by_cpu = Comparison("Rows into Kafka, oltp", "Debezium", "rows/CPU-s", 25, in_chart=True)
     by_clock = Comparison("Rows into Kafka, oltp", "Debezium", "rows/s")
     count, records = len(rows.of(load)), expected_records(load)
     with Lab() as lab, contextlib.closing(Kafka(heap="1g", frugal=False)) as kafka:

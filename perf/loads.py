@@ -7,6 +7,7 @@ from pathlib import Path
 from harness import cache, process, tools
 from harness.endpoint import execute
 from harness.lab import Lab
+from harness.mysqld import Options
 from harness.relay import Relay, Table
 from harness.server import Server
 
@@ -85,9 +86,9 @@ def _write_bulk(directory: Path) -> None:
         shutil.copy(server.data / FILE, directory)
 
 
-def source(lab: Lab, binlog: Path) -> Server:
+def source(lab: Lab, binlog: Path, options: Options | None = None) -> Server:
     """A server whose first binlog file is `binlog`, and whose second is empty."""
-    server = lab.server(VERSION, shared=False)
+    server = lab.server(VERSION, options=options, shared=False)
     server.stop()
     shutil.copy(binlog, server.data / FILE)
     server.start()
@@ -106,6 +107,11 @@ def source_with_tables(lab: Lab, load: Load) -> Server:
 def plain_url(server: Server) -> str:
     """Where a measurement is not about TLS, neither side uses it."""
     return f"{server.login.url}?ssl-mode=disabled"
+
+
+def from_start(server: Server) -> list[str]:
+    """The arguments for `tail` to fetch the server's whole binlog."""
+    return ["--start", "earliest", "--no-follow", plain_url(server)]
 
 
 def relay(lab: Lab, server: Server, subscriptions: dict[str, Table] | None = None, **settings: object) -> Relay:

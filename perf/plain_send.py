@@ -1,6 +1,6 @@
-"""Sends a file to the sockets that it inherits, and prints the CPU seconds that took.
+"""Sends a file to the sockets that it inherits, each from a later offset, and prints the CPU seconds that took.
 
-python -m perf.plain_send FILE DESCRIPTOR...
+python -m perf.plain_send send|sendfile FILE DESCRIPTOR...
 """
 
 import socket
@@ -13,16 +13,21 @@ PIECE_LEN = 256 << 10
 
 
 def main() -> None:
-    contents = memoryview(Path(sys.argv[1]).read_bytes())
+    call, path, *descriptors = sys.argv[1:]
+    contents = memoryview(Path(path).read_bytes())
 
-    def send(descriptor: str) -> None:
-        with socket.socket(fileno=int(descriptor)) as stream:
-            for at in range(0, len(contents), PIECE_LEN):
+    def send(number: int) -> None:
+        start = len(contents) * number // len(descriptors)
+        with socket.socket(fileno=int(descriptors[number])) as stream, Path(path).open("rb") as file:
+            if call == "sendfile":
+                stream.sendfile(file, start)
+                return
+            for at in range(start, len(contents), PIECE_LEN):
                 stream.sendall(contents[at : at + PIECE_LEN])
 
     before = time.process_time()
-    with ThreadPoolExecutor(len(sys.argv[2:])) as threads:
-        list(threads.map(send, sys.argv[2:]))
+    with ThreadPoolExecutor(len(descriptors)) as threads:
+        list(threads.map(send, range(len(descriptors))))
     print(time.process_time() - before)
 
 

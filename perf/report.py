@@ -19,6 +19,8 @@ class Comparison:
     goal: float | None = None
     is_cost: bool = False
     in_chart: bool = False
+    # Whether the peer does only the work that no program could leave out.
+    is_floor: bool = False
     ours: list[float] = field(default_factory=list)
     theirs: list[float] = field(default_factory=list)
 
@@ -29,6 +31,11 @@ class Comparison:
     @property
     def ratios(self) -> list[float]:
         return [ours / theirs for ours, theirs in zip(self.ours, self.theirs, strict=True)]
+
+    @property
+    def efficiency(self) -> float:
+        """How many times the peer's work binrelay does at the same cost."""
+        return 1 / median(self.ratios) if self.is_cost else median(self.ratios)
 
     def row(self) -> str:
         ratio, low, high = median(self.ratios), min(self.ratios), max(self.ratios)
@@ -45,7 +52,7 @@ def figure(number: float) -> str:
     return f"{float(f'{number:.3g}'):,.{0 if number >= 100 else 1 if number >= 10 else 2}f}"
 
 
-HEAD = "| Work | Unit | binrelay | Peer | Ratio (range) | Goal |\n|---|---|---|---|---|---|"
+HEAD = "| Task | Unit | binrelay | Baseline | Ratio (range) | Goal |\n|---|---|---|---|---|---|"
 
 
 def machine() -> str:

@@ -16,7 +16,7 @@ def measure(rounds: int) -> Iterator[Comparison]:
     for load in loads.both():
         work = f"Scan, CRC and filter, {load.name}"
         comparison = Comparison(work, "`mysql_common` framing", "MB/s", goal=5, in_chart=True)
-        floor = Comparison(work, "CRC alone", "MB/s")
+        floor = Comparison(work, "CRC alone", "MB/s", is_floor=True)
         for _ in range(rounds):
             with tempfile.TemporaryDirectory() as results:
                 settings = [f"BINRELAY_BENCH_BINLOG={load.binlog}", f"CRITERION_HOME={results}"]

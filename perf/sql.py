@@ -1,4 +1,4 @@
-"""Rows into MySQL through the `sql` sink, beside a native replica with one applier thread."""
+"""Rows into MySQL through the `sql` sink, beside a native replica with its default parallel appliers."""
 
 import json
 import shutil
@@ -26,7 +26,7 @@ _DEADLINE = 1800
 def measure(rounds: int, transactions: int = TRANSACTIONS) -> Iterator[Comparison]:
     directory = cache.entry(f"load-oltp-with-rows-{transactions}", lambda directory: _write(directory, transactions))
     load = loads.Load("oltp", directory / loads.FILE, directory / "rows")
-    rows, peer = transactions * ROWS_IN_A_TRANSACTION, "a replica with one applier"
+    rows, peer = transactions * ROWS_IN_A_TRANSACTION, "a replica with 4 appliers"
     speed = Comparison("`sql` sink into MySQL, oltp", peer, "rows/s", 1)
     thrift = Comparison("`sql` sink into MySQL, oltp, the target alone", peer, "rows/CPU-s")
     with Lab() as lab:
@@ -101,7 +101,6 @@ def _sink(lab: Lab, source: Server, target: Server) -> Callable[[], object]:
 
 def _replica(lab: Lab, source: Server, target: Server) -> Callable[[], object]:
     replica, end, login = lab.idle_replica(target), source.position(), source.login
-    target.set_global(replica_parallel_workers=0)
     replica.control(f"""
         CHANGE REPLICATION SOURCE TO SOURCE_HOST = '127.0.0.1', SOURCE_PORT = {login.port},
             SOURCE_USER = '{login.user}', SOURCE_PASSWORD = '{login.password}', GET_SOURCE_PUBLIC_KEY = 1,

@@ -1,5 +1,6 @@
 """What a process has cost."""
 
+import os
 import re
 import resource
 import subprocess
@@ -25,12 +26,19 @@ def cpu_during(pid: int, work: Callable[[], object]) -> float:
     return cpu_seconds(pid) - before
 
 
-def cpu_of(command: Command) -> float:
+def cpu_of(command: Command, stdin: int | None = None) -> float:
     """Runs a command to its end, with its output discarded."""
     before = resource.getrusage(resource.RUSAGE_CHILDREN)
-    subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
+    subprocess.run(command, stdin=stdin, stdout=subprocess.DEVNULL, check=True)
     after = resource.getrusage(resource.RUSAGE_CHILDREN)
     return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+
+
+def seconds_of(command: Command, cores: int) -> float:
+    """The time that a command takes on so many cores."""
+    allowed, start = sorted(os.sched_getaffinity(0))[:cores], time.monotonic()
+    cpu_of(["taskset", "--cpu-list", ",".join(map(str, allowed)), *command])
+    return time.monotonic() - start
 
 
 def peak_mebibytes(pid: int) -> float:
