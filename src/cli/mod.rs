@@ -14,7 +14,10 @@ mod schema;
 mod snapshot;
 mod status;
 mod tail;
+#[cfg(feature = "sql")]
+mod undo;
 mod units;
+mod verify;
 
 use std::error::Error;
 use std::io::Write;
@@ -71,6 +74,11 @@ enum Command {
     Demo(demo::Args),
     /// Print the changes in binlog files, or on a live server
     Tail(Box<tail::Args>),
+    /// Print the SQL that takes changes back, newest first
+    #[cfg(feature = "sql")]
+    Undo(Box<undo::Args>),
+    /// Compare a SQL or Elasticsearch sink's target with the source
+    Verify(verify::Args),
     /// Say whether tables pass a filter, and by which pattern
     Match(match_names::Args),
     /// Print the configuration that matches a Canal server's, with its clients' positions
@@ -107,6 +115,9 @@ pub fn main() -> ExitCode {
         Command::ClearDrift(args) => cursor_admin::clear_drift(args),
         Command::Demo(args) => demo::run(args),
         Command::Tail(args) => tail::run(*args),
+        #[cfg(feature = "sql")]
+        Command::Undo(args) => undo::run(*args),
+        Command::Verify(args) => verify::run(args),
         Command::Match(args) => match_names::run(args),
         Command::ImportCanal(args) => import_canal::run(args),
         Command::Schema(args) => schema::run(args),

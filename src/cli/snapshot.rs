@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use super::cursor_admin::{self, CursorArgs};
 use super::progress::{self, Progress};
+use super::tail::Fallible;
 use super::{Outcome, units};
 use crate::relay::control::{self, Request};
 use crate::relay::{CursorAction, SnapshotAction};
@@ -57,13 +58,14 @@ pub(super) fn run(args: Args) -> Outcome {
         &data_dir,
         &Request::Cursor(command.clone()),
     )?)?;
-    match waits {
-        true => wait(&data_dir, &command.subscription),
-        false => Ok(ExitCode::SUCCESS),
+    if waits && let Some(line) = wait(&data_dir, &command.subscription)? {
+        _ = writeln!(io::stdout(), "{line}");
     }
+    Ok(ExitCode::SUCCESS)
 }
 
-fn wait(data_dir: &Path, name: &str) -> Outcome {
+/// Waits until a sink's snapshot is done or paused, and says which.
+pub(super) fn wait(data_dir: &Path, name: &str) -> Fallible<Option<String>> {
     let shown = Arc::new(Mutex::new(None::<SnapshotStatus>));
     let latest = Arc::clone(&shown);
     let bar = progress::is_enabled()
@@ -75,7 +77,7 @@ fn wait(data_dir: &Path, name: &str) -> Outcome {
         let mut subscription = subscriptions.find(|it| it.name == name).ok_or_else(gone)?;
         // A Canal client may be the one who waits for this command.
         let Some(sink) = subscription.sink else {
-            return Ok(ExitCode::SUCCESS);
+            return Ok(None);
         };
         let snapshot = subscription
             .snapshots
@@ -111,7 +113,6 @@ fn wait(data_dir: &Path, name: &str) -> Outcome {
             }
         };
         drop(bar);
-        _ = writeln!(io::stdout(), "{line}");
-        return Ok(ExitCode::SUCCESS);
+        return Ok(Some(line));
     }
 }

@@ -12,11 +12,15 @@
 //! key = ["region", "id"]
 //! columns = { total = "amount" }
 //! only_listed_columns = false
+//! add_columns = { _shard = "{database}.{table}" }   # these three may also be the sink's
+//! on_delete = "mark"
+//! deleted_column = "_deleted"
 //! ```
 
 use cdc::filter::NamePattern;
 use serde::Deserialize;
 use sinks::database::DatabaseSettings;
+use sinks::database::added::AddedColumn;
 use sinks::database::dead_letters::OnRefusedRow;
 use sinks::database::mapping::{Mapping, TableSelector, TargetName};
 
@@ -32,7 +36,11 @@ pub(super) const SINK_KEYS: Keys = &[
     "mapping",
     "on_refused_row",
     "dead_letter_file",
+    "add_columns",
+    "on_delete",
+    "deleted_column",
 ];
+const DELETED_COLUMN: &str = "_deleted";
 
 parsed! {
     Target(TargetName) = TargetName::parse;
@@ -53,6 +61,20 @@ enum RefusedRowChoice {
     #[default]
     Stop,
     DeadLetter,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct DeleteKeys {
+    on_delete: Option<OnDelete>,
+    deleted_column: Option<NonEmpty>,
+}
+
+#[derive(PartialEq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+enum OnDelete {
+    Delete,
+    Mark,
 }
 
 #[derive(Default, Deserialize)]
@@ -82,11 +104,17 @@ pub(super) fn settings<Own>(
         key: Vec::new(),
         columns: Vec::new(),
         only_listed_columns: false,
+        added: added_columns(sink, sink)?,
         options: fallback,
     };
     let mut mappings: Vec<Mapping<Own>> = Vec::new();
     for section in sink.get("mapping").iter().flat_map(Entry::items) {
-        section.check_keys(&[keys_of::<MappingKeys>(), &["columns"], own_keys])?;
+        section.check_keys(&[
+            keys_of::<MappingKeys>(),
+            keys_of::<DeleteKeys>(),
+            &["columns", "add_columns"],
+            own_keys,
+        ])?;
         let keys: MappingKeys = section.read()?;
         let tables = match (keys.table, keys.pattern) {
             (Some(table), None) => TableSelector::Named(table.0),
@@ -113,8 +141,27 @@ pub(super) fn settings<Own>(
             key: keys.key.into_iter().flatten().map(|it| it.0).collect(),
             columns: (section.get("columns")).map_or(Ok(Vec::new()), |it| columns(&it))?,
             only_listed_columns: keys.only_listed_columns,
+            added: added_columns(&section, sink)?,
             options: own(&section)?,
         };
+        let is_key = |it: &&AddedColumn| {
+            mapping
+                .key
+                .iter()
+                .any(|key| key.eq_ignore_ascii_case(&it.schema.name))
+        };
+        if let Some(column) = mapping
+            .added
+            .iter()
+            .filter(is_key)
+            .find(|it| !it.is_constant())
+        {
+            return Err(section.at("key").error(format!(
+                "`{}` changes with its row, so a later change could not find the row by it; use \
+                 only columns with {{database}} and {{table}} in the key",
+                column.schema.name
+            )));
+        }
         if mapping.only_listed_columns && mapping.columns.is_empty() {
             return Err(section.error("`only_listed_columns` leaves no column; add `columns`"));
         }
@@ -125,6 +172,24 @@ pub(super) fn settings<Own>(
         fallback,
         on_refused_row: on_refused_row(sink, sink_keys.on_refused_row)?,
     })
+}
+
+/// A key that the mapping's `section` lacks is the sink's.
+fn added_columns(section: &Entry<'_>, sink: &Entry<'_>) -> Result<Vec<AddedColumn>, ConfigError> {
+    let mut columns = Vec::new();
+    if let Some(table) = section.get("add_columns").or(sink.get("add_columns")) {
+        for item in table.children()? {
+            columns.push(item.parse(|template| AddedColumn::parse(item.key, template))?);
+        }
+    }
+    let (own, default): (DeleteKeys, DeleteKeys) = (section.read()?, sink.read()?);
+    if own.on_delete.or(default.on_delete) == Some(OnDelete::Mark) {
+        let name = own.deleted_column.or(default.deleted_column);
+        columns.push(AddedColumn::deletion_mark(
+            name.as_ref().map_or(DELETED_COLUMN, |it| &it.0),
+        ));
+    }
+    Ok(columns)
 }
 
 fn exact_name(text: &str) -> Result<String, String> {

@@ -90,6 +90,15 @@ pub(crate) fn load_subscription(
     view
 }
 
+/// The data directory, the source's name and the limits. No password's variable need be set.
+#[cfg(feature = "sql")]
+pub(crate) fn load_log_location(
+    path: &Path,
+    source: Option<&str>,
+) -> Result<(PathBuf, String, Limits), ConfigError> {
+    sections::log_location_of(&Document::read(path, &variables::from_environment)?, source)
+}
+
 /// Reads just one source, so no other password's variable need be set.
 pub(crate) fn load_source(path: &Path, name: &str) -> Result<SourceSettings, ConfigError> {
     sections::source_of(&Document::read(path, &variables::from_environment)?, name)

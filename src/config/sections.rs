@@ -138,6 +138,17 @@ pub(super) fn view_of(
     })
 }
 
+#[cfg(feature = "sql")]
+pub(super) fn log_location_of(
+    document: &Document<'_>,
+    source: Option<&str>,
+) -> Result<(PathBuf, String, crate::limits::Limits), ConfigError> {
+    let parsed = document.parse()?;
+    let root = document.root(&parsed);
+    let source = one_named(&root, "source", source, "with --source")?;
+    Ok((data_dir(&root)?, source.key.to_owned(), limits(&root)?))
+}
+
 pub(super) fn source_of(
     document: &Document<'_>,
     name: &str,

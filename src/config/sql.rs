@@ -1,5 +1,8 @@
 //! The keys of a sink of type `sql`.
 
+use std::collections::BTreeMap;
+
+use cdc::schema::table::TypeKind;
 use serde::Deserialize;
 use sinks::settings::SinkSettings;
 use sinks::sql::settings::{
@@ -29,7 +32,7 @@ struct SqlKeys {
 pub(super) fn sink(section: &Entry<'_>) -> Result<SinkSettings, ConfigError> {
     section.check_keys(&[
         keys_of::<SqlKeys>(),
-        &["position_table"],
+        &["position_table", "types"],
         database::SINK_KEYS,
     ])?;
     let keys: SqlKeys = section.read()?;
@@ -43,6 +46,12 @@ pub(super) fn sink(section: &Entry<'_>) -> Result<SinkSettings, ConfigError> {
     {
         unused.warn("it has no effect, since MySQL keeps such dates; remove it");
     }
+    let is_postgres_mirror = keys.mirror && url.flavor == SqlDialect::Postgres;
+    if let Some(types) = section.get("types").filter(|_| !is_postgres_mirror) {
+        return Err(
+            types.error("only a PostgreSQL mirror chooses types; remove it, or add mirror = true")
+        );
+    }
     let position_table = match section.get("position_table") {
         Some(entry) => entry.parse(|text| position_table(text, &url))?,
         None => QualifiedName {
@@ -51,7 +60,11 @@ pub(super) fn sink(section: &Entry<'_>) -> Result<SinkSettings, ConfigError> {
         },
     };
     Ok(SinkSettings::Sql(Box::new(SqlSettings {
-        is_mirror: keys.mirror,
+        is_mirror: keys.mirror && url.flavor == SqlDialect::MySql,
+        is_postgres_mirror,
+        types: section
+            .get("types")
+            .map_or(Ok(BTreeMap::new()), |it| types(&it))?,
         database: database::settings(section, &[], (), |_| Ok(()))?,
         position_table,
         on_conflict: keys.on_conflict,
@@ -62,13 +75,15 @@ pub(super) fn sink(section: &Entry<'_>) -> Result<SinkSettings, ConfigError> {
 }
 
 fn check_mirror(section: &Entry<'_>, url: &TargetUrl) -> Result<(), ConfigError> {
-    if url.flavor == SqlDialect::Postgres {
-        return Err(section.at("mirror").error(
-            "PostgreSQL cannot run MySQL's DDL; remove `mirror`, and create the tables yourself",
-        ));
-    }
     if let Some(other) = section.get("mapping").or(section.get("target")) {
         return Err(other.error("a mirror keeps the source's names; remove this, or `mirror`"));
+    }
+    if url.flavor == SqlDialect::Postgres {
+        return Ok(());
+    }
+    if let Some(other) = section.get("add_columns").or(section.get("on_delete")) {
+        return Err(other
+            .error("a MySQL mirror has exactly the source's columns; remove this, or `mirror`"));
     }
     match section.get("url").filter(|_| url.database.is_some()) {
         Some(url) => Err(url.error(
@@ -77,6 +92,45 @@ fn check_mirror(section: &Entry<'_>, url: &TargetUrl) -> Result<(), ConfigError>
         )),
         None => Ok(()),
     }
+}
+
+fn types(table: &Entry<'_>) -> Result<BTreeMap<String, String>, ConfigError> {
+    // It becomes a part of statements.
+    let checked = |text: &str| {
+        let is_allowed = |it: char| it.is_ascii_alphanumeric() || "_ .()[],".contains(it);
+        let (name, sizes) = text.split_once('(').unwrap_or((text, ")"));
+        let is_sizes = |(sizes, rest): (&str, &str)| {
+            sizes
+                .chars()
+                .all(|it| it.is_ascii_digit() || ", ".contains(it))
+                && !rest.contains(['(', ')', ','])
+        };
+        let is_valid = text.chars().all(is_allowed)
+            && !name.trim().is_empty()
+            && !name.contains([')', ','])
+            && sizes.split_once(')').is_some_and(is_sizes);
+        (is_valid.then(|| text.trim().to_lowercase())).ok_or_else(|| {
+            format!("{text:?} is not a PostgreSQL type; write one such as \"numeric(12,2)\"")
+        })
+    };
+    let pair = |item: Entry<'_>| {
+        let key = Vec::from_iter(
+            item.key
+                .to_lowercase()
+                .split(' ')
+                .filter(|it| !it.is_empty()),
+        )
+        .join(" ");
+        let ty = key
+            .strip_suffix(" unsigned")
+            .or(key.strip_suffix(" signed"))
+            .unwrap_or(&key);
+        if key.matches('.').count() < 2 && !TypeKind::is_name(ty) {
+            return Err(item.error("this is neither a MySQL type nor a column; write it as datetime, \"bigint unsigned\" or \"database.table.column\""));
+        }
+        Ok((key, item.parse(checked)?))
+    };
+    table.children()?.into_iter().map(pair).collect()
 }
 
 fn position_table(text: &str, url: &TargetUrl) -> Result<QualifiedName, String> {

@@ -382,7 +382,7 @@ impl SnapshotQueue {
     }
 
     /// The tables that an operator has asked for, and that the plan at `token` does not have yet.
-    pub(super) fn requested_after(&self, token: ResumeToken) -> Vec<TableName> {
+    pub(crate) fn requested_after(&self, token: ResumeToken) -> Vec<TableName> {
         let state = lock(&self.state);
         let starts = (state.entries.iter().filter(|it| it.entry.end() > token))
             .filter_map(QueuedEntry::start);

@@ -172,6 +172,7 @@ fn served(
         snapshot_consumer: match &new.sink {
             None => SnapshotConsumer::Rows,
             Some(sink) if sink.is_mirror() => SnapshotConsumer::Mirror,
+            Some(sink) if sink.is_postgres_mirror() => SnapshotConsumer::PostgresMirror,
             Some(_) => SnapshotConsumer::Schemas,
         },
         stored,

@@ -40,6 +40,8 @@ pub(crate) enum SnapshotConsumer {
     Rows,
     /// Also the definitions of databases and tables.
     Schemas,
+    /// The same, with a mirror's filter.
+    PostgresMirror,
     /// Also those of views and routines.
     Mirror,
 }
@@ -48,7 +50,7 @@ impl SnapshotConsumer {
     /// A mirror is filtered like a replica.
     pub(crate) fn filter_kind(self) -> ConsumerKind {
         match self {
-            Self::Mirror => ConsumerKind::Replica,
+            Self::PostgresMirror | Self::Mirror => ConsumerKind::Replica,
             Self::Rows | Self::Schemas => ConsumerKind::Changes,
         }
     }

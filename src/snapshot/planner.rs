@@ -96,7 +96,10 @@ pub(super) async fn start(
         let mut bodies = vec![EntryBody::Start(start.clone())];
         let read = match (consumer, reason) {
             (SnapshotConsumer::Rows, _)
-            | (SnapshotConsumer::Schemas, SnapshotReason::Requested) => Ok(Vec::new()),
+            | (
+                SnapshotConsumer::Schemas | SnapshotConsumer::PostgresMirror,
+                SnapshotReason::Requested,
+            ) => Ok(Vec::new()),
             _ => {
                 definitions
                     .read(context, session, &mut scope, &start.tables, at)

@@ -372,6 +372,56 @@ impl RowBlock {
         (image(before), image(after))
     }
 
+    /// Becomes a copy of `other`'s current block as `operation`, with `added` after the cells of each
+    /// before and after image. With `repeats_before`, the before image is the after image too.
+    /// [`RowBlock::parts`] still describes the original event.
+    pub fn extend_from(
+        &mut self,
+        other: &Self,
+        (operation, repeats_before): (Operation, bool),
+        added: [&[Cell<'_>]; 2],
+    ) {
+        let (mut spans, mut rebuilt) = (std::mem::take(&mut self.spans), other.rebuilt.clone());
+        let added = added.map(|cells| {
+            Vec::from_iter(cells.iter().map(|cell| match cell {
+                Cell::Absent | Cell::JsonDiffOnly => CellSpan::marker(CellSpan::ABSENT),
+                Cell::Null => CellSpan::marker(CellSpan::NULL),
+                Cell::Bytes(bytes) => {
+                    let start = (other.data.len() + rebuilt.len()) as u32;
+                    rebuilt.extend_from_slice(bytes);
+                    CellSpan {
+                        start,
+                        len: bytes.len() as u32,
+                    }
+                }
+            }))
+        });
+        spans.clear();
+        for (before, after) in (0..other.row_count).map(|row| other.row(row)) {
+            let images = [before, if repeats_before { before } else { after }];
+            let has_image = [
+                operation != Operation::Insert,
+                operation != Operation::Delete,
+            ];
+            for side in (0..2).filter(|&side| has_image[side]) {
+                spans.extend(images[side].spans.iter().chain(&added[side]));
+            }
+        }
+        *self = Self {
+            operation,
+            width: other.width + added[0].len(),
+            span_count: spans.len(),
+            spans,
+            rebuilt,
+            data: other.data.clone(),
+            rows: other.rows.clone(),
+            bounds: other.bounds.clone(),
+            present: other.present.clone(),
+            edits: other.edits.clone(),
+            ..*other
+        };
+    }
+
     /// The current block as it is logged.
     pub fn parts(&self) -> RowsEventParts<'_> {
         RowsEventParts {

@@ -11,6 +11,7 @@ use std::task::{Context, Poll};
 
 use binlog::format::FormatDescription;
 use binlog::position::LogOffset;
+use binlog::table::TableName;
 use cdc::change::parallel::{EncoderFactory, ParallelStream};
 use cdc::change::rules::ChangeRules;
 use cdc::change::{Checkpoint, ResumeToken, StreamConfig};
@@ -155,6 +156,16 @@ pub trait SinkCursor {
 
     /// Records the transaction that `binrelay step` would skip: an offset in it, and the error.
     fn set_blocked_txn(&self, blocked: Option<(LogOffset, &str)>);
+
+    /// Has a snapshot copy these tables again, except those that one will copy after `at` anyway.
+    fn request_copy(
+        &self,
+        tables: Vec<TableName>,
+        at: ResumeToken,
+    ) -> LocalFuture<'_, Result<(), SinkError>>;
+
+    /// Whether a snapshot has yet to finish the table at `at`, and if so, whether it has begun.
+    fn planned_copy(&self, table: &TableName, at: ResumeToken) -> Option<bool>;
 
     /// `None` if no record was ever saved. Blocks.
     fn load_journal(&self) -> Result<Option<JournalRecord>, SinkError>;

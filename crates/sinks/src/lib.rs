@@ -27,6 +27,7 @@ pub mod settings;
 #[cfg(feature = "sql")]
 pub mod sql;
 pub mod tls;
+pub mod verify;
 
 use std::rc::Rc;
 use std::time::Duration;

@@ -28,6 +28,15 @@ impl SinkSettings {
             _ => false,
         }
     }
+
+    /// Whether the sink creates and alters tables in PostgreSQL.
+    pub fn is_postgres_mirror(&self) -> bool {
+        match self {
+            #[cfg(feature = "sql")]
+            Self::Sql(settings) => settings.is_postgres_mirror,
+            _ => false,
+        }
+    }
 }
 
 /// How to connect to Kafka.

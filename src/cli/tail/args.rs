@@ -21,6 +21,7 @@ use jiff::tz::TimeZone;
 use super::bounds::{self, End};
 use super::printer::Printer;
 use super::stored::StoredLog;
+use super::summary::Summary;
 use super::{Job, Selection};
 use crate::cli::progress;
 use crate::config::{self, SubscriptionView};
@@ -36,6 +37,9 @@ pub(crate) struct Args {
     /// [default: text on a terminal, otherwise canal-json]
     #[arg(long)]
     format: Option<ChangeFormat>,
+    /// Print one line for each transaction, with its tables and their numbers of rows
+    #[arg(long, conflicts_with_all = ["format", "snapshot"])]
+    summary: bool,
     /// Where to begin in a relay's log or on a server: latest, earliest, binlog.000042:4, a GTID
     /// set, a time, or "15m ago" [default: latest]
     #[arg(long, value_name = "WHERE", value_parser = bounds::parse)]
@@ -135,7 +139,7 @@ struct FilterArgs {
     exclude_gtid_sources: Vec<Uuid>,
 }
 
-pub(super) enum Input {
+pub(crate) enum Input {
     Files(Vec<PathBuf>),
     /// With the parts of it that files were named for.
     Stored(StoredLog, Option<Vec<Range<LogOffset>>>),
@@ -170,7 +174,7 @@ impl Args {
         rules.booleans = self.debezium.booleans.or(rules.booleans).or(of_files);
 
         let is_terminal = io::stdout().is_terminal();
-        let format = self.format.unwrap_or(match is_terminal {
+        let format = self.format.unwrap_or(match is_terminal || self.summary {
             true => ChangeFormat::Text,
             false => ChangeFormat::CanalJson,
         });
@@ -182,7 +186,7 @@ impl Args {
             decimals: self.debezium.decimal_handling_mode,
         };
         let compile = |rules| TableFilter::compile(&[rules]).map(Arc::new);
-        let end = End::new(self.until)?;
+        let end = End::new("--until", self.until)?;
         let job = Job {
             selection: Selection {
                 filters: tables.into_iter().map(compile).collect::<Result<_, _>>()?,
@@ -192,6 +196,7 @@ impl Args {
                         format,
                         ChangeFormat::CanalJson | ChangeFormat::DebeziumJson
                     ),
+                    markers: self.summary,
                     ..format.needs()
                 },
             },
@@ -202,7 +207,10 @@ impl Args {
             end,
             // Where the changes themselves appear, they are the sign of progress.
             shows_progress: !self.no_progress && !is_terminal && progress::is_enabled(),
-            printer: Printer::new(format, options)?,
+            printer: match self.summary {
+                true => Box::new(Summary::new(options.time_zone)),
+                false => Box::new(Printer::new(format, options)?),
+            },
         };
         Ok((input, job))
     }

@@ -17,7 +17,7 @@ use crate::store::{Log, LogFile};
 const CLOCK_SKEW: Duration = Duration::from_secs(2);
 
 /// A subscription's `start`, `now`, or a time such as `15m ago`.
-pub(super) fn parse(text: &str) -> Result<StartPosition, String> {
+pub(crate) fn parse(text: &str) -> Result<StartPosition, String> {
     let text = text.trim();
     if text.eq_ignore_ascii_case("now") {
         return Ok(StartPosition::Latest);
@@ -36,7 +36,7 @@ fn now() -> i64 {
 }
 
 /// Refuses a time in the future, which would print the changes before it.
-pub(super) fn check_past(start: &StartPosition) -> Result<(), String> {
+pub(crate) fn check_past(start: &StartPosition) -> Result<(), String> {
     match start {
         StartPosition::Time(time) if *time > now() + CLOCK_SKEW.as_secs() as i64 => Err(format!(
             "--start {start} lies in the future; check the time and its zone"
@@ -46,7 +46,7 @@ pub(super) fn check_past(start: &StartPosition) -> Result<(), String> {
 }
 
 /// Refuses a time before which the log has lost, or never had, changes.
-pub(super) fn check_held(start: &StartPosition, log: &Log, holder: &str) -> Result<(), String> {
+pub(crate) fn check_held(start: &StartPosition, log: &Log, holder: &str) -> Result<(), String> {
     let (&StartPosition::Time(time), Some(first)) = (start, log.files().first().cloned()) else {
         return Ok(());
     };
@@ -70,7 +70,9 @@ pub(super) fn check_held(start: &StartPosition, log: &Log, holder: &str) -> Resu
 }
 
 /// Where printing ends.
-pub(super) struct End {
+pub(crate) struct End {
+    /// The option that gave it.
+    flag: &'static str,
     given: Option<StartPosition>,
     /// `None` while a position's file has not come.
     until: Option<StopCondition>,
@@ -83,16 +85,19 @@ pub(super) struct End {
 }
 
 impl End {
-    pub(super) fn new(given: Option<StartPosition>) -> Result<Self, String> {
+    pub(crate) fn new(flag: &'static str, given: Option<StartPosition>) -> Result<Self, String> {
         let until = match &given {
             None | Some(StartPosition::Latest | StartPosition::Position { .. }) => None,
             Some(StartPosition::Time(time)) => Some(StopCondition::Time(*time)),
             Some(StartPosition::After(gtids)) => Some(StopCondition::Executed(gtids.clone())),
             Some(StartPosition::Earliest | StartPosition::AfterEvent { .. }) => {
-                return Err("--until takes a position, a GTID set, a time or `now`".into());
+                return Err(format!(
+                    "{flag} takes a position, a GTID set, a time or `now`"
+                ));
             }
         };
         Ok(Self {
+            flag,
             given,
             until,
             input: None,
@@ -102,16 +107,16 @@ impl End {
     }
 
     /// Whether it is the end of the input as that is now.
-    pub(super) fn is_latest(&self) -> bool {
+    pub(crate) fn is_latest(&self) -> bool {
         self.given == Some(StartPosition::Latest)
     }
 
-    pub(super) fn is_given(&self) -> bool {
+    pub(crate) fn is_given(&self) -> bool {
         self.given.is_some()
     }
 
     /// Up to where transactions may be encoded before [`End::is_passed`] has seen them.
-    pub(super) fn known_limit(&self) -> LogOffset {
+    pub(crate) fn known_limit(&self) -> LogOffset {
         let input = self.input.unwrap_or(NOW);
         match (&self.given, &self.until) {
             _ if self.snapshot.is_some() => LogOffset::default(),
@@ -121,23 +126,24 @@ impl End {
         }
     }
 
-    pub(super) fn has_time(&self) -> bool {
+    pub(crate) fn has_time(&self) -> bool {
         matches!(self.until, Some(StopCondition::Time(_)))
     }
 
     /// Whether the clock has passed it, so that no more changes are to be awaited.
-    pub(super) fn is_overdue(&self) -> bool {
+    pub(crate) fn is_overdue(&self) -> bool {
         matches!(self.until, Some(StopCondition::Time(time)) if time + (CLOCK_SKEW.as_secs() as i64) < now())
     }
 
     /// Finds a position among files that are numbered from zero.
-    pub(super) fn locate_among(
+    pub(crate) fn locate_among(
         &mut self,
         mut names: impl Iterator<Item = String>,
     ) -> Result<(), String> {
         if let Some(StartPosition::Position { file, offset }) = &self.given {
-            let number = (names.position(|name| name == *file))
-                .ok_or_else(|| format!("--until names {file}, which is not among the files"))?;
+            let number = (names.position(|name| name == *file)).ok_or_else(|| {
+                format!("{} names {file}, which is not among the files", self.flag)
+            })?;
             self.until = Some(StopCondition::Offset(LogOffset {
                 file: number as u64,
                 offset: *offset,
@@ -148,7 +154,7 @@ impl End {
 
     /// Finds a position in a log, at or after the file `from`.
     #[inline]
-    pub(super) fn locate_in(&mut self, log: &Log, from: u64) -> Result<(), String> {
+    pub(crate) fn locate_in(&mut self, log: &Log, from: u64) -> Result<(), String> {
         let (None, Some(StartPosition::Position { file: name, offset })) =
             (&self.until, &self.given)
         else {
@@ -163,7 +169,8 @@ impl End {
             (Some(file), _) => self.until = Some(StopCondition::Offset(file.at(*offset))),
             (None, Some(last)) if !precedes(&last.name, name) => {
                 return Err(format!(
-                    "--until names {name}, which does not come after the start"
+                    "{} names {name}, which does not come after the start",
+                    self.flag
                 ));
             }
             _ => {}
@@ -172,7 +179,7 @@ impl End {
     }
 
     #[inline]
-    pub(super) fn is_passed(&self, stream: &ParallelStream) -> bool {
+    pub(crate) fn is_passed(&self, stream: &ParallelStream) -> bool {
         let mut bounds = self.until.as_ref().into_iter();
         bounds.any(|until| stream.is_beyond(until))
             || (self.input).is_some_and(|end| stream.is_beyond(&StopCondition::Offset(end)))
@@ -182,7 +189,7 @@ impl End {
     }
 
     /// Refuses an end that lies behind the default start, since nothing would be printed.
-    pub(super) fn check_ahead(&self, stream: &ParallelStream) -> Result<(), String> {
+    pub(crate) fn check_ahead(&self, stream: &ParallelStream) -> Result<(), String> {
         let is_behind = match &self.until {
             Some(StopCondition::Time(time)) => *time <= now(),
             until => until.as_ref().is_some_and(|until| stream.is_beyond(until)),
@@ -197,7 +204,7 @@ impl End {
     }
 
     /// Warns if the input has ended before the position or GTID set that was asked for.
-    pub(super) fn warn_if_short(&self, stream: &ParallelStream) {
+    pub(crate) fn warn_if_short(&self, stream: &ParallelStream) {
         if let Some(given @ (StartPosition::Position { .. } | StartPosition::After(_))) =
             &self.given
             && !self.until.as_ref().is_some_and(|it| stream.is_beyond(it))

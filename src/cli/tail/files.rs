@@ -33,7 +33,9 @@ pub(super) fn print(paths: &[PathBuf], job: &mut Job) -> Result<(), Box<dyn Erro
             .to_string_lossy()
             .into()
     };
-    job.end.locate_among(paths.iter().map(name))?;
+    for end in job.printer.bounds().iter_mut().chain([&mut job.end]) {
+        end.locate_among(paths.iter().map(name))?;
+    }
     // A pipe has no length, and a file that cannot be read is reported when its turn comes.
     let lengths = paths
         .iter()
@@ -47,11 +49,9 @@ pub(super) fn print(paths: &[PathBuf], job: &mut Job) -> Result<(), Box<dyn Erro
     let setup = job.selection.setup(None);
     let main = ChangeStream::new(setup, ResumeToken::before(start), ExecutedState::default());
     let (mut stream, mut last_read) = (ParallelStream::new(main), None);
-    stream.set_encoders(
-        encoder_threads(),
-        job.printer.encoder_factory(),
-        job.end.known_limit(),
-    );
+    if let Some(encoders) = job.printer.encoder_factory() {
+        stream.set_encoders(encoder_threads(), encoders, job.end.known_limit());
+    }
     loop {
         let step = stream.advance();
         // What stops the stream beyond the end does not matter to this run.
@@ -65,7 +65,7 @@ pub(super) fn print(paths: &[PathBuf], job: &mut Job) -> Result<(), Box<dyn Erro
                 continue;
             }
             ParallelStep::Stream(StreamStep::Change) => {
-                job.printer.print(&stream.change())?;
+                job.printer.print(&stream)?;
                 continue;
             }
             ParallelStep::Stream(StreamStep::Read) => None,

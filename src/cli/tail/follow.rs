@@ -5,7 +5,7 @@ use std::error::Error;
 use cdc::change::ResumeToken;
 
 use super::bounds::End;
-use super::printer::Printer;
+use super::output::ChangeOutput;
 use crate::feed::{ChangeReader, ChangeStep};
 use crate::runtime;
 use crate::store::Log;
@@ -24,18 +24,20 @@ pub(super) async fn print(
     log: &Log,
     end: &mut End,
     mut reach: impl FnMut(ResumeToken) -> Result<(), Box<dyn Error>>,
-    printer: &mut Printer,
+    printer: &mut dyn ChangeOutput,
 ) -> Result<PrintOutcome, Box<dyn Error>> {
     loop {
         let advance = changes.advance().await;
         let token = changes.token();
-        end.locate_in(log, token.at.file)?;
+        for end in printer.bounds().iter_mut().chain([&mut *end]) {
+            end.locate_in(log, token.at.file)?;
+        }
         // What stops the stream beyond the end does not matter to this run.
         if end.is_passed(changes.stream()) {
             return Ok(PrintOutcome::End);
         }
         match advance? {
-            ChangeStep::Change => printer.print(&changes.change())?,
+            ChangeStep::Change => printer.print(changes.stream())?,
             ChangeStep::Encoded => printer.print_encoded(changes.stream_mut())?,
             ChangeStep::Pause => runtime::yield_now().await,
             ChangeStep::Idle => {

@@ -89,7 +89,9 @@ pub(super) fn print(mut source: SourceSettings, job: &mut Job) -> Result<(), Box
             }
         };
         job.end.locate_in(log, start.file)?;
-        changes.set_encoders(job.printer.encoder_factory(), job.end.known_limit());
+        if let Some(encoders) = job.printer.encoder_factory() {
+            changes.set_encoders(encoders, job.end.known_limit());
+        }
         if job.start.is_none() {
             job.end.check_ahead(changes.stream())?;
         }
@@ -117,7 +119,7 @@ pub(super) fn print(mut source: SourceSettings, job: &mut Job) -> Result<(), Box
             log,
             &mut job.end,
             &mut reached,
-            &mut job.printer,
+            &mut *job.printer,
         )
         .await?
             == PrintOutcome::Idle
@@ -158,14 +160,14 @@ fn refusal(error: &IngestError) -> String {
     }
 }
 
-fn position_of(end: &BinlogStatus) -> StartPosition {
+pub(crate) fn position_of(end: &BinlogStatus) -> StartPosition {
     StartPosition::Position {
         file: end.file.clone(),
         offset: end.offset,
     }
 }
 
-async fn reach(
+pub(crate) async fn reach(
     log: &Log,
     start: &StartPosition,
     latest: &BinlogStatus,

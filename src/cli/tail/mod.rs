@@ -1,14 +1,16 @@
 //! `binrelay tail`: prints the change stream of binlog files, a relay's log or a live server.
 
 mod args;
-mod bounds;
+pub(super) mod bounds;
 mod file_progress;
 mod files;
 mod follow;
 mod live;
+mod output;
 mod printer;
 mod snapshot;
 mod stored;
+mod summary;
 
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -19,35 +21,36 @@ use cdc::change::rules::{ChangeRules, ConsumerNeeds};
 use cdc::filter::{Matcher, TableFilter};
 use cdc::schema::SchemaHistory;
 
-pub(super) use self::args::Args;
-use self::args::Input;
-use self::bounds::End;
-use self::printer::Printer;
+pub(super) use self::args::{Args, Input};
+pub(super) use self::bounds::End;
+pub(super) use self::live::{position_of, reach};
+pub(super) use self::output::{ChangeOutput, Fallible, WriteError};
+pub(super) use self::stored::StoredLog;
 use super::Outcome;
 use crate::feed::StartPosition;
 
 /// How soon a signal, or a change in a relay's log, is noticed.
-const POLL: Duration = Duration::from_millis(50);
+pub(super) const POLL: Duration = Duration::from_millis(50);
 
 /// What to print of an input, and where.
-struct Job {
-    selection: Selection,
-    start: Option<StartPosition>,
+pub(super) struct Job {
+    pub selection: Selection,
+    pub start: Option<StartPosition>,
     /// Whether it starts at the input's end because no start was given.
-    has_default_start: bool,
+    pub has_default_start: bool,
     /// Whether it prints the existing rows first.
-    has_snapshot: bool,
-    end: End,
-    follows: bool,
-    shows_progress: bool,
-    printer: Printer,
+    pub has_snapshot: bool,
+    pub end: End,
+    pub follows: bool,
+    pub shows_progress: bool,
+    pub printer: Box<dyn ChangeOutput>,
 }
 
-struct Selection {
+pub(super) struct Selection {
     /// A table must pass each.
-    filters: Vec<Arc<TableFilter>>,
-    rules: Arc<ChangeRules>,
-    needs: ConsumerNeeds,
+    pub filters: Vec<Arc<TableFilter>>,
+    pub rules: Arc<ChangeRules>,
+    pub needs: ConsumerNeeds,
 }
 
 impl Selection {
@@ -65,18 +68,18 @@ impl Selection {
 }
 
 pub(super) fn run(args: Args) -> Outcome {
-    let (input, mut job) = args.resolve()?;
+    let (input, job) = args.resolve()?;
+    run_job(input, job).map_err(|error| with_flag(error.to_string()).into())
+}
+
+pub(super) fn run_job(input: Input, mut job: Job) -> Outcome {
     let outcome = match input {
         Input::Files(paths) => files::print(&paths, &mut job),
         Input::Stored(log, ranges) => log.print(ranges, &mut job),
         Input::Server(source) => live::print(*source, &mut job),
     };
-    // What came before an error is still printed.
-    let flushed = job.printer.flush().map_err(Into::into);
-    match outcome.and(flushed) {
-        Err(error) if !job.printer.has_lost_reader() => Err(with_flag(error.to_string()).into()),
-        _ => Ok(ExitCode::SUCCESS),
-    }
+    output::ignore_lost_reader(job.printer.finish(outcome))?;
+    Ok(ExitCode::SUCCESS)
 }
 
 /// An error about a limit names only the relay's key.

@@ -1,6 +1,5 @@
 //! Writes changes to standard output in large pieces.
 
-use std::error::Error;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::AsFd;
@@ -10,6 +9,8 @@ use cdc::change::format::{BatchIds, ChangeEncoder, ChangeFormat, FormatOptions, 
 use cdc::change::parallel::{EncoderFactory, ParallelStream, SegmentEncoder};
 use cdc::change::{Change, StreamError};
 
+use super::output::{ChangeOutput, Fallible, WriteError};
+
 /// Small enough to stay in a core's cache.
 const FLUSH_LEN: usize = 128 << 10;
 
@@ -18,7 +19,6 @@ pub(super) struct Printer {
     buffer: OutputBuffer,
     /// Standard output without its line buffer, which would search every write for a newline.
     output: File,
-    has_lost_reader: bool,
 }
 
 /// Encoded changes that have one batch id.
@@ -75,51 +75,44 @@ impl Printer {
             buffer: OutputBuffer::new((format, options.clone()), Arc::default()),
             format: (format, options),
             output: io::stdout().as_fd().try_clone_to_owned()?.into(),
-            has_lost_reader: false,
         })
     }
+}
 
-    #[inline]
-    pub(super) fn print(&mut self, change: &Change<'_>) -> Result<(), Box<dyn Error>> {
+impl ChangeOutput for Printer {
+    fn print(&mut self, stream: &ParallelStream) -> Fallible {
         if self.buffer.bytes.is_empty() {
             self.buffer.meta = self.buffer.ids.next();
         }
-        self.buffer.add(change)?;
+        self.buffer.add(&stream.change())?;
         if self.buffer.bytes.len() >= FLUSH_LEN {
             self.flush()?;
         }
         Ok(())
     }
 
-    pub(super) fn encoder_factory(&self) -> EncoderFactory {
+    fn encoder_factory(&self) -> Option<EncoderFactory> {
         let (format, ids) = (self.format.clone(), Arc::clone(&self.buffer.ids));
-        Box::new(move || Box::new(OutputBuffer::new(format.clone(), Arc::clone(&ids))))
+        Some(Box::new(move || {
+            Box::new(OutputBuffer::new(format.clone(), Arc::clone(&ids)))
+        }))
     }
 
-    /// Prints what an encoder from [`Printer::encoder_factory`] has written.
-    pub(super) fn print_encoded(&mut self, stream: &mut ParallelStream) -> Result<(), String> {
+    fn print_encoded(&mut self, stream: &mut ParallelStream) -> Fallible {
         self.flush()?;
         let encoded: &mut OutputBuffer = stream.encoded();
         self.buffer.encoder.continue_after(&mut encoded.encoder);
-        let written = self.output.write_all(&encoded.bytes);
-        self.check(written)
+        Ok(self.output.write_all(&encoded.bytes).map_err(WriteError)?)
     }
 
-    pub(super) fn flush(&mut self) -> Result<(), String> {
+    fn flush(&mut self) -> Fallible {
         let written = self.output.write_all(&self.buffer.bytes);
         self.buffer.clear();
-        self.check(written)
+        Ok(written.map_err(WriteError)?)
     }
 
-    fn check(&mut self, written: io::Result<()>) -> Result<(), String> {
-        written.map_err(|error| {
-            self.has_lost_reader |= error.kind() == io::ErrorKind::BrokenPipe;
-            format!("cannot write the output: {error}")
-        })
-    }
-
-    /// Whether the output was closed, as by `head`. That is no failure.
-    pub(super) fn has_lost_reader(&self) -> bool {
-        self.has_lost_reader
+    /// What came before an error is still printed.
+    fn finish(&mut self, read: Fallible) -> Fallible {
+        read.and(self.flush())
     }
 }

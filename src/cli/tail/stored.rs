@@ -16,7 +16,7 @@ use cdc::schema::{SchemaHistory, SchemaSource};
 use super::bounds::{self, End};
 use super::file_progress::FileProgress;
 use super::follow::{self, PrintOutcome};
-use super::{Job, POLL};
+use super::{Fallible, Job, POLL};
 use crate::cli::run::stop_requests;
 use crate::client::BinlogStatus;
 use crate::feed::{BatchCache, ChangeError, ChangeReader, Publisher, StartPosition, WaitCondition};
@@ -28,16 +28,14 @@ use crate::store::{self, Log, LogFile, SchemaJournal};
 /// How long a run that does not follow waits for the relay to read a schema from the source.
 const SCHEMA_TIME_MAX: Duration = Duration::from_secs(30);
 
-type Fallible<T = ()> = Result<T, Box<dyn Error>>;
-
-pub(super) struct StoredLog {
+pub(crate) struct StoredLog {
     data_dir: PathBuf,
     log: Arc<Log>,
 }
 
 impl StoredLog {
     /// `None` if the source has no log yet.
-    pub(super) fn open(data_dir: &Path, source: &str) -> Fallible<Option<Self>> {
+    pub(crate) fn open(data_dir: &Path, source: &str) -> Fallible<Option<Self>> {
         let directory = store::source_directory(data_dir, source);
         let unreadable = |error| {
             let path = directory.display();
@@ -52,7 +50,7 @@ impl StoredLog {
     }
 
     /// The parts of the log that `paths` are, unless one of them is no file of it.
-    pub(super) fn ranges_of(&self, paths: &[PathBuf]) -> Option<Vec<Range<LogOffset>>> {
+    pub(crate) fn ranges_of(&self, paths: &[PathBuf]) -> Option<Vec<Range<LogOffset>>> {
         let (files, mut ranges) = (self.log.files(), Vec::<Range<LogOffset>>::new());
         let identity = |path: &Path| path.metadata().ok().map(|it| (it.dev(), it.ino()));
         for path in paths {
@@ -68,8 +66,22 @@ impl StoredLog {
         Some(ranges)
     }
 
+    /// The start of the newest file whose earlier GTIDs are accepted.
+    #[cfg(feature = "sql")]
+    pub(crate) fn last_file_start(
+        &self,
+        accepts: impl Fn(&binlog::gtid::GtidSet) -> bool,
+    ) -> Option<StartPosition> {
+        let files = self.log.files();
+        let file = files.iter().rfind(|it| accepts(&it.before.gtids))?;
+        Some(match file.before.gtids.is_empty() {
+            true => StartPosition::Earliest,
+            false => StartPosition::After(file.before.gtids.clone()),
+        })
+    }
+
     /// Prints `ranges`, or else the log from the job's start on.
-    pub(super) fn print(&self, ranges: Option<Vec<Range<LogOffset>>>, job: &mut Job) -> Fallible {
+    pub(crate) fn print(&self, ranges: Option<Vec<Range<LogOffset>>>, job: &mut Job) -> Fallible {
         let start = job.start.as_ref().map(|it| self.find(it)).transpose()?;
         let log_end = self.end()?;
         let parts: Vec<_> = match ranges {
@@ -212,7 +224,7 @@ impl<'a> StoredLogReader<'a> {
                 Ok(())
             };
             let outcome =
-                follow::print(&mut changes, log, &mut job.end, reach, &mut job.printer).await;
+                follow::print(&mut changes, log, &mut job.end, reach, &mut *job.printer).await;
             let outcome = outcome.map_err(|error| match error.is::<ChangeError>() {
                 true => self.explain(error, changes.token().at),
                 false => error,
@@ -238,7 +250,9 @@ impl<'a> StoredLogReader<'a> {
     async fn open_reader(&self, start: ResumeToken, job: &Job) -> Fallible<ChangeReader> {
         let setup = job.selection.setup(Some(self.history.schemas().clone()));
         let mut changes = ChangeReader::open(Rc::clone(&self.batch_cache), setup, start).await?;
-        changes.set_encoders(job.printer.encoder_factory(), job.end.known_limit());
+        if let Some(encoders) = job.printer.encoder_factory() {
+            changes.set_encoders(encoders, job.end.known_limit());
+        }
         Ok(changes)
     }
 

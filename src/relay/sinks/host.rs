@@ -9,6 +9,7 @@ use std::task::{Context, Poll, ready};
 
 use binlog::format::FormatDescription;
 use binlog::position::LogOffset;
+use binlog::table::TableName;
 use cdc::change::parallel::{EncoderFactory, ParallelStream};
 use cdc::change::{Checkpoint, ResumeToken, StreamConfig};
 use cdc::counter::Counts;
@@ -285,6 +286,30 @@ impl SinkCursor for Host {
             cause: cause.into(),
         });
         self.cursor.set_blocked_txn(blocked, self.cursor.seeks());
+    }
+
+    fn request_copy(
+        &self,
+        mut tables: Vec<TableName>,
+        at: ResumeToken,
+    ) -> LocalFuture<'_, Result<(), SinkError>> {
+        Box::pin(async move {
+            let queue = self.cursor.snapshots();
+            let requested = queue.requested_after(at);
+            tables.retain(|it| !requested.contains(it) && self.planned_copy(it, at).is_none());
+            if !tables.is_empty() {
+                queue.request_tables(tables)?;
+            }
+            Ok(self.snapshots.start_worker().await?)
+        })
+    }
+
+    fn planned_copy(&self, table: &TableName, at: ResumeToken) -> Option<bool> {
+        let queue = Some(self.cursor.snapshots()).filter(|it| it.is_active())?;
+        let schemas = &self.subscription.source.schemas;
+        let (mut plan, _) = queue.plan_at(at, schemas);
+        plan.follow(schemas, at.at);
+        plan.get(table).map(|it| it.has_begun)
     }
 
     fn load_journal(&self) -> Result<Option<JournalRecord>, SinkError> {

@@ -7,6 +7,7 @@ use binlog::DecodeError;
 use binlog::charset::Charset;
 use binlog::columns::{DeclaredType, MappedColumns};
 use binlog::rows::{Cell, CellSize, RowImage};
+use binlog::table::TableName;
 use binlog::value::temporal::{FRACTION_DIGITS_MAX, TemporalEncoding};
 use binlog::value::{ColumnCodec, Value, json, little_endian};
 use foldhash::HashMap;
@@ -16,6 +17,8 @@ use crate::limits;
 use crate::memory::{MEMORY, MemoryUse, Reservation};
 use crate::schema::table::{ColumnSchema, DataType, Presence, TableSchema, TypeKind};
 use crate::sql::definition::PeriodEdge;
+
+static NEXT_ID: AtomicU64 = AtomicU64::new(0);
 
 /// A table map combined with its schema and a subscription's column rules.
 #[derive(Debug)]
@@ -51,7 +54,6 @@ impl TableLayout {
         is_delivered: impl Fn(usize) -> bool,
         booleans: Booleans,
     ) -> Result<Self, DecodeError> {
-        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let (mut fields, mut extents, mut row_end) = (Vec::new(), Vec::new(), None);
         for (index, (column, mapped)) in table.columns.iter().zip(&map.columns).enumerate() {
             let (size, codec) = mapped
@@ -82,6 +84,40 @@ impl TableLayout {
             cell_sizes: extents,
             row_end,
         })
+    }
+
+    /// A base for [`TableLayout::extended`].
+    pub fn without_columns(name: &TableName) -> Self {
+        Self {
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            table: Arc::new(TableSchema::new(name.clone())),
+            fields: Vec::new(),
+            key: Vec::new(),
+            booleans: Booleans::Declared,
+            cell_sizes: Vec::new(),
+            row_end: None,
+        }
+    }
+
+    /// With more columns after its own, for [`Rows::extended`](super::Rows::extended).
+    pub fn extended(&self, added: impl Iterator<Item = (ColumnSchema, ColumnCodec)>) -> Self {
+        let (mut table, mut fields) = (TableSchema::clone(&self.table), self.fields.clone());
+        for (column, codec) in added {
+            let (index, is_key) = (table.columns.len(), false);
+            fields.push(LayoutColumn {
+                index,
+                codec,
+                is_key,
+            });
+            table.columns.push(column);
+        }
+        Self {
+            fields,
+            key: self.key.clone(),
+            table: Arc::new(table),
+            booleans: self.booleans,
+            ..Self::without_columns(&self.table.name)
+        }
     }
 
     pub fn column(&self, field: &LayoutColumn) -> &ColumnSchema {

@@ -29,7 +29,7 @@ use binlog::format::FormatDescription;
 use binlog::gtid::{Gtid, GtidSet};
 use binlog::gtid_event::CommitOrder;
 use binlog::position::LogOffset;
-use binlog::rows::{Operation, RowBlock, RowImage, RowsEventParts};
+use binlog::rows::{Cell, Operation, RowBlock, RowImage, RowsEventParts};
 use serde::{Deserialize, Serialize};
 
 pub use self::checkpoint::{Checkpoint, file_id};
@@ -156,6 +156,8 @@ pub struct Change<'a> {
     pub transaction: &'a TxnInfo,
     /// The executed GTID set, including this transaction.
     pub gtids: &'a GtidSet,
+    /// When the transaction committed, or a snapshot read the rows, in seconds since 1970.
+    pub commit_time: u32,
     /// Resumes after this change.
     pub token: ResumeToken,
 }
@@ -235,6 +237,30 @@ impl<'a> Rows<'a> {
         match self.operation {
             Operation::Delete => (before, after.emptied()),
             _ => (before, after),
+        }
+    }
+
+    /// The same rows for an [extended](TableLayout::extended) `layout`, with the cells to add to
+    /// each before and after image. With `keeps_deleted`, a delete becomes an update of those cells.
+    pub fn extended(
+        self,
+        layout: &'a TableLayout,
+        added: [&[Cell<'_>]; 2],
+        keeps_deleted: bool,
+        block: &'a mut RowBlock,
+    ) -> Self {
+        let is_kept = keeps_deleted && self.operation == Operation::Delete;
+        let operation = if is_kept {
+            Operation::Update
+        } else {
+            self.operation
+        };
+        block.extend_from(self.block, (operation, is_kept), added);
+        Self {
+            layout,
+            operation,
+            block,
+            ..self
         }
     }
 

@@ -70,6 +70,10 @@ pub struct ParallelStream {
 struct Forks {
     threads: EncoderThreads,
     new_encoder: EncoderFactory,
+    #[expect(
+        clippy::vec_box,
+        reason = "a fork is large, and moves with each of its jobs"
+    )]
     idle: Vec<Box<Fork>>,
     /// The undelivered segments with their starts, in order.
     queue: VecDeque<(LogOffset, Arc<Mutex<Option<Job>>>)>,

@@ -94,6 +94,8 @@ pub struct ConsumerNeeds {
     pub json_edits: bool,
     /// Tables and statements are filtered as for a replica, and DDL comes with its session.
     pub is_mirror: bool,
+    /// The shadow tables of an online schema change pass with their base table, as for a mirror.
+    pub shadow_tables: bool,
     /// The consumer gets a snapshot's definitions, and the beginning and end of each table.
     pub snapshot_events: bool,
     /// The consumer may enforce foreign keys, so a snapshot must give it parents before children.

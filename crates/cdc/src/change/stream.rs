@@ -226,6 +226,10 @@ impl ChangeStream {
         !matches!(self.phase, StreamPhase::Prescanning) && self.end.snapshot_entry != 0
     }
 
+    pub fn schemas(&self) -> &SchemaHistory {
+        self.decoder.schemas()
+    }
+
     /// The tables that are not completely copied.
     pub fn snapshot_plan(&self) -> &SnapshotPlan {
         self.decoder.plan()
@@ -256,7 +260,7 @@ impl ChangeStream {
     /// The change that the last [`StreamStep::Change`] announced.
     #[inline]
     pub fn change(&self) -> Change<'_> {
-        self.decoder.change(&self.tracker.executed().gtids)
+        self.decoder.change(self.tracker.executed())
     }
 
     /// Runs until the driver must act. After an error it repeats that error, and a new stream can

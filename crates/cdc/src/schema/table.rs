@@ -67,6 +67,11 @@ pub enum Presence {
 }
 
 impl ColumnSchema {
+    /// False for the columns that a server maintains for its own use.
+    pub fn holds_data(&self) -> bool {
+        matches!(self.presence, Presence::Visible | Presence::Invisible) && self.period.is_none()
+    }
+
     /// A visible, nullable column with nothing else declared.
     pub fn new(name: String, data_type: DataType) -> Self {
         Self {
@@ -115,6 +120,11 @@ impl TableSchema {
         let mut keys = unique.filter_map(|it| it.parts.iter().map(required).collect());
         let key: Vec<_> = keys.next().filter(|_| keys.next().is_none())?;
         (!key.iter().any(|&it| self.columns[it].generated)).then_some(key)
+    }
+
+    /// Whether it is a MariaDB sequence, which logs an insert each time that it moves.
+    pub fn is_sequence(&self) -> bool {
+        self.columns.len() == 8 && self.columns[0].name == "next_not_cached_value"
     }
 
     /// Whether a column holds text in a character set that is not known.

@@ -22,7 +22,8 @@ use cdc::schema::table::{ColumnSchema, TableSchema};
 use cdc::sql::lexer::{Lexer, Token};
 use cdc::sql::{self, Action, ObjectKind, ObjectName};
 
-pub use self::cascade::{Cascade, declared_parent};
+pub(crate) use self::cascade::positions;
+pub use self::cascade::{Cascade, CascadeLink, declared_parent};
 use crate::full_name;
 
 /// Ends the message of a drift mark.
@@ -64,6 +65,7 @@ pub enum DriftKind {
 pub struct DriftDetector {
     schemas: SchemaHistory,
     filter: (Matcher, usize),
+    pub(crate) consumer_kind: ConsumerKind,
     cascades: cascade::CascadeCache,
 }
 
@@ -141,6 +143,7 @@ impl DriftDetector {
         Self {
             schemas,
             filter: (Matcher::new(Arc::clone(&filter.0)), filter.1),
+            consumer_kind: ConsumerKind::Changes,
             cascades: cascade::CascadeCache::default(),
         }
     }
@@ -149,7 +152,7 @@ impl DriftDetector {
     /// stopped the stream.
     pub fn passes(&mut self, name: &TableName) -> bool {
         let (matcher, index) = &mut self.filter;
-        (matcher.passes(*index, ConsumerKind::Changes, &name.database, &name.table)).unwrap_or(true)
+        (matcher.passes(*index, self.consumer_kind, &name.database, &name.table)).unwrap_or(true)
     }
 
     /// Returns nothing for harmless DDL. `seen` lists tables whose rows the sink has received,
@@ -191,13 +194,7 @@ fn classify<'a>(
         let is_modifier = |it: &&Token<'_>| !it.is_any(&["TABLE", "TABLES", "DATABASE", "SCHEMA"]);
         tokens.iter().take_while(is_modifier).any(|it| it.is(word))
     };
-    // Row events use the name as the server stores it, but a statement may use another case.
-    let name = |it: &ObjectName| {
-        let (database, table) = (it.database.clone(), it.name.clone());
-        let name = TableName { database, table };
-        let known = (schemas.table_at(at, &name)).or_else(|| schemas.table_at(after, &name));
-        known.map_or(name, |known| known.name.clone())
-    };
+    let name = |it: &ObjectName| stored_name(schemas, at, it);
     let versions = |old: &TableName, new: &TableName| {
         (schemas.describe(at, old).ok()).zip(schemas.describe(after, new).ok())
     };
@@ -206,8 +203,9 @@ fn classify<'a>(
         let table = table.clone();
         found.push(Drift { table, kind });
     };
-    let mut moves = Vec::new();
-    match sql::classify(text, database, dialect) {
+    let statement = sql::classify(text, database, dialect);
+    let moves = moves_of(&statement, name);
+    match statement {
         _ if has_modifier("TEMPORARY") => {}
         sql::Statement::Database { action, name }
             if action == Action::Drop || has_modifier("REPLACE") =>
@@ -222,14 +220,10 @@ fn classify<'a>(
                 record(&table, DriftKind::Dropped);
             }
         }
-        sql::Statement::List(list) if list.kind == ObjectKind::Table => {
-            for item in &list.items {
-                match (list.action, &item.renamed_to) {
-                    (Action::Drop, _) => record(&name(&item.name), DriftKind::Dropped),
-                    (_, Some(to)) => add_move(&mut moves, name(&item.name), name(to)),
-                    _ => {}
-                }
-            }
+        sql::Statement::List(list)
+            if (list.kind, list.action) == (ObjectKind::Table, Action::Drop) =>
+        {
+            (list.items.iter()).for_each(|it| record(&name(&it.name), DriftKind::Dropped));
         }
         sql::Statement::Definition(it) if it.kind == ObjectKind::Table => {
             let table = name(&it.name);
@@ -270,13 +264,11 @@ fn classify<'a>(
                     for kind in columns::of_alter(clauses, tables, is_strict) {
                         record(&new_name, kind);
                     }
-                    add_move(&mut moves, table, new_name);
                 }
             }
         }
         _ => {}
     }
-    moves.retain(|(from, to)| from != to);
     let shadows = |shadow: &TableName, base: &TableName| {
         shadow.database == base.database && base_tables(&shadow.table).contains(&&*base.table)
     };
@@ -298,10 +290,77 @@ fn classify<'a>(
     found
 }
 
-/// Records a rename, collapsing a chain of renames into one move.
-fn add_move(moves: &mut Vec<(TableName, TableName)>, from: TableName, to: TableName) {
-    match moves.iter_mut().find(|(_, latest)| *latest == from) {
-        Some((_, latest)) => *latest = to,
-        None => moves.push((from, to)),
+/// Row events use the name as the server stores it, but a statement may use another case.
+fn stored_name(schemas: &SchemaHistory, at: LogOffset, name: &ObjectName) -> TableName {
+    let (name, after) = (
+        TableName::from(name),
+        LogOffset {
+            offset: at.offset + 1,
+            ..at
+        },
+    );
+    let known = (schemas.table_at(at, &name)).or_else(|| schemas.table_at(after, &name));
+    known.map_or(name, |known| known.name.clone())
+}
+
+/// The old and the new name of each table that the statement at `at` renames.
+pub(crate) fn renames(
+    schemas: &SchemaHistory,
+    at: LogOffset,
+    statement: &StatementChange,
+) -> Vec<(TableName, TableName)> {
+    let parsed = sql::classify(
+        statement.sql.as_bytes(),
+        &statement.default_database,
+        statement.dialect,
+    );
+    moves_of(&parsed, |it| stored_name(schemas, at, it))
+}
+
+/// A chain of renames is one move.
+fn moves_of(
+    statement: &sql::Statement,
+    name: impl Fn(&ObjectName) -> TableName,
+) -> Vec<(TableName, TableName)> {
+    let renames = match statement {
+        sql::Statement::List(it) if it.kind == ObjectKind::Table => it
+            .items
+            .iter()
+            .map(|it| (&it.name, &it.renamed_to))
+            .collect(),
+        sql::Statement::Definition(it) if it.kind == ObjectKind::Table => {
+            vec![(&it.name, &it.renamed_to)]
+        }
+        _ => Vec::new(),
+    };
+    let mut moves = Vec::<(TableName, TableName)>::new();
+    for (from, to) in renames
+        .iter()
+        .filter_map(|(from, to)| Some((name(from), name(to.as_ref()?))))
+    {
+        match moves.iter_mut().find(|(_, latest)| *latest == from) {
+            Some((_, latest)) => *latest = to,
+            None => moves.push((from, to)),
+        }
     }
+    moves.retain(|(from, to)| from != to);
+    moves
+}
+
+/// For each column of `new`: its index in `old` and whether it keeps its values, unless it is new.
+/// `None` for a statement other than an ALTER TABLE whose clauses are understood.
+pub(crate) fn column_origins(
+    statement: &StatementChange,
+    (old, new): (&TableSchema, &TableSchema),
+) -> Option<Vec<Option<(usize, bool)>>> {
+    let (text, dialect) = (statement.sql.as_bytes(), statement.dialect);
+    let clauses = columns::clauses(text, &statement.default_database, dialect)?;
+    let is_strict =
+        columns::is_strict(dialect) && !Lexer::new(text, dialect).take(3).any(|it| it.is("IGNORE"));
+    Some(
+        new.columns
+            .iter()
+            .map(|it| columns::origin(&clauses, old, it, is_strict))
+            .collect(),
+    )
 }

@@ -4,13 +4,15 @@ pub mod check;
 
 use std::rc::Rc;
 
+use binlog::rows::RowBlock;
 use binlog::table::TableName;
-use cdc::change::Change;
 use cdc::change::layout::{LayoutCache, LayoutColumn, TableLayout};
+use cdc::change::{Change, Rows};
 use cdc::filter::NamePattern;
 use cdc::schema::table::ColumnSchema;
 
 use super::DatabaseSettings;
+use super::added::{self, AddedColumn};
 use crate::reporter::Reporter;
 use crate::{SinkError, full_name};
 
@@ -26,6 +28,8 @@ pub struct Mapping<Options = ()> {
     pub columns: Vec<(String, String)>,
     /// Skips the columns that `columns` does not list. The key may still use them.
     pub only_listed_columns: bool,
+    /// `add_columns`, and the mark if `on_delete` keeps rows.
+    pub added: Vec<AddedColumn>,
     pub options: Options,
 }
 
@@ -83,6 +87,16 @@ impl<Options> Mapping<Options> {
         }
     }
 
+    pub(crate) fn marks_deleted(&self) -> bool {
+        self.added.iter().any(AddedColumn::is_deletion_mark)
+    }
+
+    /// Whether the key has an added column, which keeps the rows of merged tables apart.
+    pub(crate) fn has_added_key(&self) -> bool {
+        let is_key = |name: &str| self.key.iter().any(|it| it.eq_ignore_ascii_case(name));
+        self.added.iter().any(|it| is_key(&it.schema.name))
+    }
+
     /// The target name that `columns` gives a column, under its current name or a former one.
     pub(crate) fn listed_name(&self, column: &ColumnSchema) -> Option<&String> {
         let listed = self.columns.iter().find(|it| has_had_name(column, &it.0));
@@ -99,6 +113,8 @@ pub struct MappingPlan<Options = ()> {
     pub columns: Vec<MappedColumn>,
     /// In key order. Empty if the mapping gives none and the table has no primary key.
     pub key: Vec<MappedColumn>,
+    /// The table's layout with the mapping's added columns, if it has any.
+    pub extended: Option<TableLayout>,
 }
 
 /// A source column and its name in the target.
@@ -124,6 +140,12 @@ impl<Options: Clone> DatabaseSettings<Options> {
             }
         }
         Ok(&self.fallback)
+    }
+
+    /// Whether an added column tells the rows of two tables apart, if they share a target.
+    pub(crate) fn separates(&self, table: &TableName, other: &TableName) -> bool {
+        let mappings = self.mapping_of(table).ok().zip(self.mapping_of(other).ok());
+        mappings.is_some_and(|(a, b)| added::separate((&a.added, table), (&b.added, other)))
     }
 }
 
@@ -172,7 +194,53 @@ impl<Options: Clone> PlanCache<Options> {
 }
 
 impl<Options: Clone> MappingPlan<Options> {
-    fn new(mapping: &Mapping<Options>, layout: &TableLayout) -> Result<Self, String> {
+    /// For a table of which only the name is known.
+    pub(crate) fn of_added_columns(mapping: &Mapping<Options>, name: &TableName) -> Self {
+        let layout = added::extend_layout(&TableLayout::without_columns(name), &mapping.added);
+        let mapped = |field: &LayoutColumn| MappedColumn {
+            field: *field,
+            name: layout.column(field).name.clone(),
+        };
+        Self {
+            source: name.clone(),
+            mapping: mapping.clone(),
+            columns: layout.fields.iter().map(mapped).collect(),
+            key: Vec::new(),
+            extended: Some(layout),
+        }
+    }
+
+    /// The layout that its columns refer to. `own` is the table's.
+    pub(crate) fn layout<'a>(&'a self, own: &'a TableLayout) -> &'a TableLayout {
+        self.extended.as_ref().unwrap_or(own)
+    }
+
+    /// The rows for [`MappingPlan::layout`].
+    pub(crate) fn rows<'a>(
+        &'a self,
+        change: &Change<'_>,
+        own: Rows<'a>,
+        block: &'a mut RowBlock,
+    ) -> Rows<'a> {
+        match &self.extended {
+            Some(layout) => added::extend_rows((layout, &self.mapping.added), (change, own), block),
+            None => own,
+        }
+    }
+
+    /// `None` for a column of the source.
+    pub(crate) fn added(&self, field: &LayoutColumn) -> Option<&AddedColumn> {
+        let (added, width) = (
+            &self.mapping.added,
+            self.extended.as_ref()?.table.columns.len(),
+        );
+        added.get(field.index.checked_sub(width - added.len())?)
+    }
+
+    fn new(mapping: &Mapping<Options>, own: &TableLayout) -> Result<Self, String> {
+        let extended =
+            (!mapping.added.is_empty()).then(|| added::extend_layout(own, &mapping.added));
+        let layout = extended.as_ref().unwrap_or(own);
         let listed: Vec<_> = (mapping.columns.iter())
             .filter_map(|(source, target)| Some((find_column(layout, source)?, target)))
             .collect();
@@ -182,8 +250,11 @@ impl<Options: Clone> MappingPlan<Options> {
             field: *field,
             name: (listed_name(field).unwrap_or(&layout.column(field).name)).clone(),
         };
-        let is_written =
-            |it: &&LayoutColumn| !mapping.only_listed_columns || listed_name(it).is_some();
+        let is_written = |it: &&LayoutColumn| {
+            !mapping.only_listed_columns
+                || listed_name(it).is_some()
+                || it.index >= own.table.columns.len()
+        };
         let columns: Vec<_> = layout
             .fields
             .iter()
@@ -214,6 +285,7 @@ impl<Options: Clone> MappingPlan<Options> {
             mapping: mapping.clone(),
             columns,
             key,
+            extended,
         })
     }
 }

@@ -4,6 +4,7 @@
 //! looks up the table's plan, which says where the rows go. It calls `refuse` for each row that the
 //! target refuses, and `sync` before it reports that row's batch as confirmed.
 
+pub mod added;
 pub mod dead_letters;
 pub mod drift;
 pub mod mapping;

@@ -98,6 +98,14 @@ impl SinkCursor for Relay {
     fn has_been_saved(&self) -> bool { true }
     fn wait_until_saved(&self) -> LocalFuture<'_, ()> { ready(()) }
     fn set_blocked_txn(&self, _: Option<(LogOffset, &str)>) {}
+    fn request_copy(&self, _: Vec<binlog::table::TableName>, _: ResumeToken) -> LocalFuture<'_, Result<(), SinkError>> {
+        unreachable!("only a mirror asks")
+    }
+
+    fn planned_copy(&self, _: &binlog::table::TableName, _: ResumeToken) -> Option<bool> {
+        None
+    }
+
     fn load_journal(&self) -> Result<Option<JournalRecord>, SinkError> { Ok(None) }
     fn save_journal(&self, _: &JournalRecord) -> Result<(), SinkError> { Ok(()) }
 }

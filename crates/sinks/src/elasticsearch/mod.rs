@@ -5,7 +5,7 @@ mod bulk;
 mod check;
 mod fields;
 mod position;
-mod stale;
+mod scroll;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
@@ -28,7 +28,9 @@ use super::database::mapping::{MappedColumn, Mapping, MappingPlan};
 use super::http::{HttpClient, HttpRequest, HttpSettings, escape_segment};
 use super::keyed::batch::{Cells, KeyedRow};
 use super::keyed::position::{PositionKey, PositionLookup};
-use super::keyed::store::{Destination, EncodeError, KeyPart, KeyedStore, RefusedRows, WritePlan};
+use super::keyed::store::{
+    Destination, EncodeError, KeyPart, KeyedStore, RefusedRows, ScanPosition, StoredRow, WritePlan,
+};
 use super::keyed::{KeyedSettings, key};
 use super::reporter::Reporter;
 
@@ -348,6 +350,17 @@ impl KeyedStore for Elasticsearch {
         Ok(found.into_iter().next().unwrap_or_default())
     }
 
+    async fn scan(
+        &mut self,
+        from: &Destination,
+        position: &mut ScanPosition,
+    ) -> Result<Vec<StoredRow>, SinkError> {
+        match position.0.is_some() || self.refresh(&escape_segment(&from.name)).await? {
+            true => scroll::documents(&mut self.http, &from.name, position).await,
+            false => Ok(Vec::new()),
+        }
+    }
+
     async fn write(&mut self, rows: &[KeyedRow], version: u64) -> Result<RefusedRows, SinkError> {
         let written = Box::pin(bulk::write(&mut self.http, &self.reporter, rows, version)).await?;
         let mut aliased = BTreeMap::<_, Vec<_>>::new();
@@ -407,7 +420,7 @@ impl KeyedStore for Elasticsearch {
         version: u64,
     ) -> Result<Option<String>, SinkError> {
         match self.refresh(&escape_segment(&destination.name)).await? {
-            true => stale::delete_older(&mut self.http, &destination.name, below, version).await,
+            true => scroll::delete_older(&mut self.http, &destination.name, below, version).await,
             false => Ok(None),
         }
     }

@@ -13,7 +13,7 @@ use ureq::http::Method;
 use crate::SinkError;
 use crate::http::{HttpClient, HttpRequest, HttpResponse, HttpSettings, escape_segment};
 use crate::keyed::batch::{CellValue, Cells, KeyedRow};
-use crate::keyed::store::{Destination, RefusedRows};
+use crate::keyed::store::{Destination, RefusedRows, StoredRow};
 
 const ROWS_PER_PUT: usize = 2000;
 const COLUMNS_PER_DELETE: usize = 16;
@@ -39,6 +39,8 @@ struct CellModel {
     column: String,
     #[serde(rename = "$", default)]
     value: String,
+    #[serde(default)]
+    timestamp: u64,
 }
 
 /// Whether a table has rows in the given families.
@@ -167,20 +169,31 @@ impl Gateway {
         &mut self,
         from: &Destination,
         key: &[u8],
-    ) -> Result<Cells, SinkError> {
+    ) -> Result<StoredRow, SinkError> {
         let families: Vec<_> = from.families.iter().map(|it| &**it).collect();
         let is_plain = is_plain_row(key, &families);
+        let row = |cells, version| StoredRow {
+            key: key.to_vec(),
+            cells,
+            version,
+        };
         let request = row_request(Method::GET, &from.name, key, &families, "", is_plain);
         let response = self.http.call(request).await?;
         if response.status != 404 {
-            return cells(&response);
+            let rows = response.parse::<CellSet>()?.rows;
+            let version = rows
+                .iter()
+                .flat_map(|it| &it.cells)
+                .map(|it| it.timestamp)
+                .max();
+            return Ok(row(cells(&response)?, version.unwrap_or(0)));
         }
         // An older gateway finds no row by a base64 key. Detect it with a deletion that covers no
         // cell.
         if !is_plain {
             Box::pin(self.delete(from, key, &families, 1)).await?;
         }
-        Ok(Cells::new())
+        Ok(row(Cells::new(), 0))
     }
 
     /// A failed scanner looks the same as an empty one, so emptiness is confirmed with a stateless

@@ -23,7 +23,9 @@ use super::database::mapping::{MappedColumn, Mapping, MappingPlan, find_column};
 use super::http::HttpSettings;
 use super::keyed::batch::{CellValue, Cells, KeyedRow};
 use super::keyed::position::{PositionKey, PositionLookup};
-use super::keyed::store::{Destination, EncodeError, KeyPart, KeyedStore, RefusedRows, WritePlan};
+use super::keyed::store::{
+    Destination, EncodeError, KeyPart, KeyedStore, RefusedRows, ScanPosition, StoredRow, WritePlan,
+};
 use super::keyed::{KeyedSettings, key};
 use super::reporter::Reporter;
 
@@ -193,7 +195,20 @@ impl KeyedStore for Hbase {
     }
 
     async fn read(&mut self, from: &Destination, key: &[u8]) -> Result<Cells, SinkError> {
-        self.gateway.read(from, key).await
+        Ok(self.gateway.read(from, key).await?.cells)
+    }
+
+    async fn scan(
+        &mut self,
+        from: &Destination,
+        position: &mut ScanPosition,
+    ) -> Result<Vec<StoredRow>, SinkError> {
+        let (start, mut rows) = (position.0.take().unwrap_or_default(), Vec::new());
+        for key in self.gateway.keys(from, &start).await? {
+            rows.push(self.gateway.read(from, &key).await?);
+            position.0 = Some([key, vec![0]].concat());
+        }
+        Ok(rows)
     }
 
     /// A delete hides every cell up to its timestamp, so puts use the later timestamp. They are

@@ -43,7 +43,12 @@ pub(crate) fn destinations<'a, S: KeyedStore>(
     let mut targets = Vec::new();
     for (destination, plans) in &found {
         for part in destination.parts() {
-            targets.extend(plans.iter().map(|it| (part.clone(), &it.table.name)));
+            targets.extend(
+                plans
+                    .iter()
+                    .filter(|it| !it.mapping.has_added_key())
+                    .map(|it| (part.clone(), &it.table.name)),
+            );
         }
     }
     warn_of_merged_targets(targets, diagnostics);

@@ -218,6 +218,7 @@ impl<S: KeyedStore> KeyedSink<S> {
         self.detector.passes(old)
             && self.detector.passes(new)
             && self.destination(old) == self.destination(new)
+            && !self.plans.settings.separates(old, new)
     }
 
     /// Whether the sink writes this column of a table that `statement` has altered.
@@ -238,7 +239,7 @@ impl<S: KeyedStore> KeyedSink<S> {
             || self.store.has_rows(&destination).await.unwrap_or(true)
     }
 
-    fn mapping(
+    pub(super) fn mapping(
         &self,
         change: &Change<'_>,
         name: &TableName,
@@ -289,7 +290,14 @@ impl<S: KeyedStore> KeyedSink<S> {
                 let _waiting =
                     (self.reporter).waiting_for(format!("the deletion of every row of {target}"));
                 self.positions.reserve(&mut self.store, version).await;
-                let Some(reason) = self.store.empty(&destination, version).await? else {
+                let left = match self.needs_scan(name) {
+                    true => {
+                        self.remove_own_rows(change, (name, &destination), (u64::MAX, version))
+                            .await?
+                    }
+                    false => self.store.empty(&destination, version).await?,
+                };
+                let Some(reason) = left else {
                     return Ok(());
                 };
                 let cause =
@@ -305,7 +313,7 @@ impl<S: KeyedStore> KeyedSink<S> {
         .into())
     }
 
-    /// Whether another subscribed table can have the same destination.
+    /// Whether another subscribed table can have rows in the destination that look like this one's.
     pub(super) fn is_shared(
         &mut self,
         change: &Change<'_>,
@@ -316,6 +324,7 @@ impl<S: KeyedStore> KeyedSink<S> {
             |other: Option<Destination>| other.is_some_and(|it| it.name == destination.name);
         let mut others = self.schemas.names_at(change.token.at);
         others.retain(|other| other != name && is_same(self.destination(other)));
+        others.retain(|other| !self.plans.settings.separates(name, other));
         if others.iter().any(|other| self.detector.passes(other)) {
             return Ok(true);
         }
@@ -325,7 +334,9 @@ impl<S: KeyedStore> KeyedSink<S> {
             table: format!("{}_", name.table),
             ..name.clone()
         };
+        // One that has an added column in its key has said how the tables differ.
         Ok(matches!(mapping.tables, TableSelector::Matching(_))
+            && !mapping.has_added_key()
             && is_same(S::destination(mapping, &sibling).ok()))
     }
 }

@@ -10,10 +10,12 @@ pub mod check;
 mod ddl;
 pub(crate) mod journal;
 pub mod key;
+mod own_rows;
 pub mod position;
 mod rows;
 mod snapshot;
 pub mod store;
+pub(crate) mod verify;
 
 use std::rc::Rc;
 use std::time::{Duration, Instant};

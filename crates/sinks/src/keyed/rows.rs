@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use binlog::position::LogOffset;
-use binlog::rows::{Cell, Operation, RowImage};
+use binlog::rows::{Cell, Operation, RowBlock, RowImage};
 use binlog::table::TableName;
 use cdc::change::layout::{LayoutColumn, TableLayout};
 use cdc::change::{Change, CopyState, ResumeToken, Rows};
@@ -41,6 +41,8 @@ impl<S: KeyedStore> KeyedSink<S> {
         for Cascade { drift, .. } in self.detector.of_rows(change, rows) {
             self.reporter.drifted(&drift.table, &drift.cause(change))?;
         }
+        let mut block = RowBlock::default();
+        let rows = write_plan.plan.rows(change, rows, &mut block);
         for row in 0..rows.count() {
             let token = rows.token_at(row);
             if self.replay.is_some_and(|it| token < it.first) {
@@ -187,28 +189,17 @@ impl<S: KeyedStore> KeyedSink<S> {
         let plan = self.plans.of(change, layout)?;
         let (database, table) = (&plan.source.database, &plan.source.table);
         let stop = |cause| change.stop(format_args!("{database}.{table}: {cause}"));
-        let destination = S::destination(&plan.mapping, &plan.source).map_err(stop)?;
-        let columns = plan.columns.iter().map(|it| S::column(&plan, layout, it));
-        let columns: Vec<_> = (columns.map(|(name, it)| (Rc::<str>::from(name), it))).collect();
-        let mut names = foldhash::HashSet::default();
-        if let Some((twice, _)) = columns.iter().find(|(name, _)| !names.insert(name)) {
-            let cause =
-                format!("two columns would be written as `{twice}`; rename one in `columns`");
-            return Err(stop(cause).into());
-        }
-        let write_plan = Rc::new(WritePlan {
-            plan: Rc::clone(&plan),
-            destination: Rc::new(destination),
-            columns,
-        });
+        let write_plan = Rc::new(WritePlan::new(&plan, layout).map_err(stop)?);
         if !plan.key.is_empty() {
             self.positions.record_destination(&write_plan.destination);
-            self.warn_of_merge(&write_plan.destination, &layout.table, change.token.at);
+            if !plan.mapping.has_added_key() {
+                self.warn_of_merge(&write_plan.destination, &layout.table, change.token.at);
+            }
             for parent in self.detector.excluded_parents(&layout.table) {
                 self.reporter
                     .warn(&Cascade::excluded_parent_warning(&plan.source, &parent));
             }
-            self.store.prepare(&write_plan, layout).await?;
+            self.store.prepare(&write_plan, plan.layout(layout)).await?;
         }
         self.write_plans.insert(layout, Rc::clone(&write_plan));
         Ok(write_plan)
@@ -275,7 +266,7 @@ impl<S: KeyedStore> KeyedSink<S> {
     }
 }
 
-fn key<'a, S: KeyedStore>(
+pub(super) fn key<'a, S: KeyedStore>(
     write_plan: &'a WritePlan<S>,
     layout: &'a TableLayout,
     cell: impl Fn(&LayoutColumn) -> Cell<'a>,

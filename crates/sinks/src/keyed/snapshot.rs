@@ -44,11 +44,18 @@ impl<S: KeyedStore> KeyedSink<S> {
             (self.reporter).waiting_for(format!("the deletion of stale rows of {target}"));
         let version = self.journal.begin_between()?;
         self.positions.reserve(&mut self.store, version).await;
-        match self
-            .store
-            .delete_older(&destination, began, version)
-            .await?
-        {
+        let left = match self.needs_scan(name) {
+            true => {
+                self.remove_own_rows(change, (name, &destination), (began, version))
+                    .await?
+            }
+            false => {
+                self.store
+                    .delete_older(&destination, began, version)
+                    .await?
+            }
+        };
+        match left {
             None => Ok(()),
             Some(reason) => {
                 let cause =

@@ -42,6 +42,28 @@ pub(crate) struct WritePlan<S: KeyedStore> {
     pub columns: Vec<(Rc<str>, S::Encoding)>,
 }
 
+impl<S: KeyedStore> WritePlan<S> {
+    /// `layout` is the table's own.
+    pub(crate) fn new(
+        plan: &Rc<MappingPlan<S::Options>>,
+        layout: &TableLayout,
+    ) -> Result<Self, String> {
+        let columns = (plan.columns.iter()).map(|it| S::column(plan, plan.layout(layout), it));
+        let columns: Vec<_> = (columns.map(|(name, it)| (Rc::<str>::from(name), it))).collect();
+        let mut names = foldhash::HashSet::default();
+        if let Some((twice, _)) = columns.iter().find(|(name, _)| !names.insert(name)) {
+            return Err(format!(
+                "two columns would be written as `{twice}`; rename one in `columns`"
+            ));
+        }
+        Ok(Self {
+            plan: Rc::clone(plan),
+            destination: Rc::new(S::destination(&plan.mapping, &plan.source)?),
+            columns,
+        })
+    }
+}
+
 /// One column of a row's key.
 pub struct KeyPart<'a> {
     pub column: &'a MappedColumn,
@@ -61,6 +83,18 @@ impl From<DecodeError> for EncodeError {
         Self::Unreadable(cause)
     }
 }
+
+/// A row as [`KeyedStore::scan`] finds it.
+pub struct StoredRow {
+    pub key: Vec<u8>,
+    pub cells: Cells,
+    /// The version that it was last written with.
+    pub version: u64,
+}
+
+/// Where a scan continues. `None` at its start.
+#[derive(Default)]
+pub struct ScanPosition(pub Option<Vec<u8>>);
 
 /// The index of each row that the target refused, with the target's message.
 pub type RefusedRows = Vec<(usize, String)>;
@@ -115,6 +149,13 @@ pub(crate) trait KeyedStore: Sized {
 
     /// Reads the row with this key. A missing row has no cells.
     async fn read(&mut self, from: &Destination, key: &[u8]) -> Result<Cells, SinkError>;
+
+    /// Reads the next rows, including all that were written before the scan began. Empty at the end.
+    async fn scan(
+        &mut self,
+        from: &Destination,
+        position: &mut ScanPosition,
+    ) -> Result<Vec<StoredRow>, SinkError>;
 
     /// Writes rows with distinct keys. It may use `version` and the next one, which are higher than
     /// all earlier versions.

@@ -110,7 +110,7 @@ fn definition(flavor: SqlDialect, column: &ColumnSchema) -> String {
 }
 
 /// A PostgreSQL type that can hold every value of `data_type`.
-fn postgres_type(data_type: &DataType) -> String {
+pub(super) fn postgres_type(data_type: &DataType) -> String {
     use TypeKind::*;
     let unsigned = data_type.unsigned;
     match data_type.kind {

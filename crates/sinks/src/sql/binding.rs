@@ -15,6 +15,7 @@ use super::settings::{QualifiedName, SqlDialect};
 use super::table::{ChildKey, Dependencies, TargetTable};
 use super::text::Operand;
 use super::value::{ValueConverter, ValueSyntax};
+use crate::database::added::AddedColumn;
 use crate::database::mapping::{MappedColumn, MappingPlan};
 
 /// Everything needed to turn one table's row changes into statements.
@@ -66,6 +67,9 @@ pub(super) struct TableBinding {
     pub copy_state: CopyState,
     /// Set while a snapshot replaces the table's rows. See `stale_keys`.
     pub stale_keys: Option<Rc<Self>>,
+    pub is_postgres_mirror: bool,
+    /// The quoted column that marks deleted rows, if they stay.
+    pub deletion_mark: Option<String>,
 }
 
 /// A source column, bound to a target column.
@@ -120,7 +124,7 @@ impl TableBinding {
         converter: &ValueConverter,
         copy_state: CopyState,
     ) -> Result<Self, String> {
-        let (flavor, name) = (converter.flavor, &target.name);
+        let (flavor, name, layout) = (converter.flavor, &target.name, plan.layout(layout));
         if let Some(engine) = target
             .nontransactional_engine
             .as_ref()
@@ -137,8 +141,9 @@ impl TableBinding {
             column.presence != Presence::Period && column.period.is_none()
         };
         let mut key: Vec<_> = plan.key.iter().filter(is_data).collect();
-        let needs_key =
-            converter.is_mirror || (key.is_empty() && copy_state != CopyState::Complete);
+        let needs_key = converter.is_mirror
+            || converter.is_postgres_mirror
+            || (key.is_empty() && copy_state != CopyState::Complete);
         if needs_key && layout.table.primary_key.is_empty() {
             key = unique_key(plan, &layout.table).unwrap_or_default();
         }
@@ -149,7 +154,7 @@ impl TableBinding {
             (plan.columns.iter().filter(is_data)).chain(key.iter().copied().filter(unlisted))
         {
             let source = layout.column(&mapped.field);
-            let Some(column) = target.column(&mapped.name) else {
+            let Some(column) = target.column(&converter.column_name(&mapped.name)) else {
                 if source.generated && !key.iter().any(|it| it.field == mapped.field) {
                     continue;
                 }
@@ -207,8 +212,18 @@ impl TableBinding {
         let has_key = !found.is_empty();
         let lookup_columns = match has_key {
             true => found.into_iter().map(|(_, bound, _)| bound).collect(),
-            false => columns.clone(),
+            false => {
+                let is_known = |it: &&BoundColumn| {
+                    !plan.added(&it.field).is_some_and(AddedColumn::is_volatile)
+                };
+                columns.iter().filter(is_known).cloned().collect()
+            }
         };
+        let mark = (columns.iter()).find(|it| {
+            plan.added(&it.field)
+                .is_some_and(AddedColumn::is_deletion_mark)
+        });
+        let deletion_mark = mark.map(|it| it.name.clone());
         let has_same_columns = events::has_same_columns(layout, target);
         let sources = || layout.table.columns.iter();
         // Without a key each check scans the table, so check only for the likeliest cause, a time
@@ -251,6 +266,8 @@ impl TableBinding {
             referenced,
             copy_state,
             stale_keys: None,
+            is_postgres_mirror: converter.is_postgres_mirror,
+            deletion_mark,
         })
     }
 
@@ -333,6 +350,10 @@ impl TableBinding {
                 rows.checks_foreign_keys()
                     && (!self.is_mirror
                         || (self.dependencies.is_parent && operation != Operation::Insert))
+            }
+            // Its triggers do what the source's foreign keys did.
+            SqlDialect::Postgres if self.is_postgres_mirror && self.children.is_empty() => {
+                !self.dependencies.is_parent || rows.checks_foreign_keys()
             }
             // False only if one of the target's foreign keys could act.
             SqlDialect::Postgres => {

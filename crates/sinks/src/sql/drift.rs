@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use binlog::table::TableName;
 use cdc::change::statement::StatementChange;
 use cdc::change::{Change, Rows};
+use cdc::filter::ConsumerKind;
 use cdc::schema::table::{ColumnSchema, TableSchema};
 use foldhash::HashMap;
 
@@ -34,8 +35,12 @@ pub(super) struct DriftTracker {
 
 impl DriftTracker {
     pub(super) fn new(context: Rc<SqlContext>) -> Self {
+        let mut detector = DriftDetector::new(context.schemas.clone(), &context.filter);
+        if context.settings.is_postgres_mirror {
+            detector.consumer_kind = ConsumerKind::Replica;
+        }
         Self {
-            detector: DriftDetector::new(context.schemas.clone(), &context.filter),
+            detector,
             cascades: HashMap::default(),
             context,
         }
@@ -86,6 +91,10 @@ impl DriftTracker {
             return Ok(true);
         }
         for link in &cascade.path {
+            let mapping = self.context.settings.database.mapping_of(&link.parent);
+            if link.is_delete && mapping.is_ok_and(|it| it.marks_deleted()) {
+                return Ok(false);
+            }
             let parent = self.describe(target, &link.parent).await?;
             let child = self.describe(target, &link.child).await?;
             let acts = parent.zip(child).is_some_and(|(parent, child)| {
@@ -129,7 +138,12 @@ impl DriftTracker {
                 _ if self.target_of(&drift.table).is_none() => false,
                 (DriftKind::RenamedTo(other) | DriftKind::RenamedFrom(other), _)
                     if self.detector.passes(other)
-                        && self.target_of(other) == self.target_of(&drift.table) =>
+                        && self.target_of(other) == self.target_of(&drift.table)
+                        && !self
+                            .context
+                            .settings
+                            .database
+                            .separates(other, &drift.table) =>
                 {
                     false
                 }

@@ -171,6 +171,13 @@ impl<'r> OrderedChanges<'r> {
         };
         match (operation, &mut net.values) {
             (Operation::Insert, None) => net.values = Some(values()),
+            // The row was marked as deleted.
+            (Operation::Insert, Some(_))
+                if binding.deletion_mark.is_some()
+                    && !change.values.iter().any(Operand::is_absent) =>
+            {
+                net.values = Some(values());
+            }
             (Operation::Update, Some(known)) => {
                 let pairs = known.iter_mut().zip(&change.values);
                 pairs

@@ -7,6 +7,7 @@ mod add_column;
 mod apply;
 mod binding;
 mod check;
+pub(crate) mod compare;
 mod drift;
 mod events;
 mod fold;
@@ -16,6 +17,7 @@ mod mirror;
 mod mysql;
 mod names;
 mod nontransactional;
+mod own_rows;
 mod parallel;
 mod position;
 mod postgres;
@@ -26,6 +28,7 @@ mod statements;
 mod table;
 mod target;
 mod text;
+pub mod undo;
 mod value;
 mod verify;
 mod writer;
@@ -36,7 +39,7 @@ use std::sync::Arc;
 
 use binlog::position::LogOffset;
 use cdc::change::Checkpoint;
-use cdc::change::rules::ConsumerNeeds;
+use cdc::change::rules::{ChangeRules, ConsumerNeeds};
 use cdc::change::{Change, ResumeToken};
 use cdc::filter::TableFilter;
 use cdc::schema::SchemaHistory;
@@ -44,7 +47,7 @@ use cdc::schema::SchemaHistory;
 pub(super) use self::check::check;
 pub(super) use self::position::read_checkpoint;
 use self::session::SqlSession;
-use self::settings::{QualifiedName, SqlSettings};
+use self::settings::{OnConflict, QualifiedName, SqlSettings};
 use self::value::ValueConverter;
 use super::reporter::Reporter;
 use super::{Sink, SinkContext, SinkError};
@@ -64,6 +67,7 @@ struct SqlContext {
     cursor: Rc<dyn SinkCursor>,
     schemas: SchemaHistory,
     filter: (Arc<TableFilter>, usize),
+    rules: Arc<ChangeRules>,
     reporter: Rc<Reporter>,
     /// The position that the target held before `binrelay seek` moved it back.
     rewound_from: Cell<Option<LogOffset>>,
@@ -97,6 +101,16 @@ impl SqlContext {
         }
     }
 
+    fn may_overwrite(&self, name: &QualifiedName) -> Result<(), SinkError> {
+        match self.settings.on_conflict {
+            OnConflict::Overwrite => Ok(()),
+            _ => Err(SinkError::Blocked(format!(
+                "the target's table {name} already has rows, and the snapshot does not overwrite \
+                 them; empty or drop it there, or set on_conflict = \"overwrite\" to replace it"
+            ))),
+        }
+    }
+
     /// Shows the wait in the status until the result is dropped.
     fn waiting_on(&self, table: &impl std::fmt::Display) -> WaitGuard {
         (self.reporter).waiting_for(format!(
@@ -120,17 +134,13 @@ impl SqlSink {
     ) -> Self {
         let context = SqlContext {
             name: context.name.clone(),
-            converter: ValueConverter {
-                flavor: settings.url.flavor,
-                is_mirror: settings.is_mirror,
-                on_zero_date: settings.on_zero_date,
-                time_zone: context.time_zone.clone(),
-            },
+            converter: ValueConverter::new(&settings, context.time_zone.clone()),
             settings,
             log: Rc::clone(&context.log),
             cursor: Rc::clone(&context.cursor),
             schemas: context.schemas.clone(),
             filter: context.filter.clone(),
+            rules: Arc::clone(&context.rules),
             reporter,
             rewound_from: Cell::new(None),
         };
@@ -173,6 +183,7 @@ impl Sink for SqlSink {
             no_markers: false,
             json_edits: true,
             is_mirror: self.context.settings.is_mirror,
+            shadow_tables: self.context.settings.is_postgres_mirror,
             snapshot_events: true,
             parents_first: true,
         }

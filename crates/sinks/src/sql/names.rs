@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use binlog::table::TableName;
 use cdc::change::Change;
-use cdc::change::statement::StatementChange;
 use cdc::filter::{ConsumerKind, Matcher};
 
 use super::SqlContext;
+use super::postgres::mirror;
 use super::settings::{DEFAULT_POSITION_DATABASE, QualifiedName, SqlDialect, SqlSettings};
 use super::target::{Target, cell};
 use crate::SinkError;
@@ -25,6 +25,12 @@ const OWN_DATABASES: [&str; 5] = [
 
 impl SqlSettings {
     pub(super) fn target_of(&self, mapping: &Mapping, source: &TableName) -> QualifiedName {
+        if self.is_postgres_mirror {
+            return QualifiedName {
+                schema: Some(mirror::schema_name(&source.database).into()),
+                table: mirror::table_name(&source.table).into(),
+            };
+        }
         let default_schema = || self.url.default_schema(&source.database);
         let (schema, table) = match &mapping.target {
             None => (default_schema(), source.table.clone()),
@@ -87,31 +93,35 @@ impl SqlContext {
         passes.unwrap_or(true)
     }
 
+    /// Whether a PostgreSQL mirror has this source table.
+    pub(super) fn passes(&self, name: &TableName) -> bool {
+        let ((filter, index), TableName { database, table }) = (&self.filter, name);
+        let passes =
+            Matcher::new(Arc::clone(filter)).passes(*index, ConsumerKind::Replica, database, table);
+        passes.unwrap_or(true) && !self.settings.is_ignored(database, table)
+    }
+
     /// The target table for a TRUNCATE. Fails if other source tables share it.
     pub(super) fn truncate_target(
         &self,
         change: &Change<'_>,
-        statement: &StatementChange,
+        source: &TableName,
     ) -> Result<QualifiedName, SinkError> {
-        let source = TableName {
-            database: statement.database.clone(),
-            table: statement.table.clone(),
-        };
-        let name = self.target_of(change, &source)?;
-        match self.other_source_of_target(change, &source)? {
+        let name = self.target_of(change, source)?;
+        match self.other_source_of_target(change, source)? {
             None => Ok(name),
             Some(other) => Err(change
                 .stop(format_args!(
                     "{} was truncated, but {name} holds the rows of {} too; delete the right ones \
                  there yourself, and match the statement with skip_ddl",
-                    full_name(&source),
+                    full_name(source),
                     full_name(&other)
                 ))
                 .into()),
         }
     }
 
-    /// Another subscribed table that has the same target table as `source`, if any.
+    /// Another subscribed table whose rows in the target look like those of `source`, if any.
     pub(super) fn other_source_of_target(
         &self,
         change: &Change<'_>,
@@ -127,6 +137,7 @@ impl SqlContext {
                 && !self.settings.is_ignored(&other.database, &other.table)
                 && self.target_of(change, &other)? == name
                 && folded(&other) != folded(source)
+                && !self.settings.database.separates(source, &other)
             {
                 return Ok(Some(other));
             }

@@ -16,7 +16,7 @@ use super::apply::PendingRow;
 use super::binding::TableBinding;
 use super::settings::SqlDialect;
 use super::target::{Target, TargetError};
-use super::writer::RowWriter;
+use super::writer::{RowWriter, suits_copy};
 use super::{SqlContext, events};
 use crate::SinkError;
 
@@ -127,7 +127,7 @@ async fn commit(
     outcome.and_then(|it| Ok(ended.map(|()| it)?))
 }
 
-/// Events cost a mirror much less than upserts, but it refuses them if it has any of the rows.
+/// Events and COPY cost a mirror much less than upserts, but fail if it has any of the rows.
 async fn write_part(writer: &mut RowWriter, part: &[&PendingRow]) -> Result<bool, SinkError> {
     let binding = &part[0].binding;
     let as_event = |row: &&'_ PendingRow| -> Option<_> { row.change.as_ref().ok()?.logged.clone() };
@@ -137,6 +137,17 @@ async fn write_part(writer: &mut RowWriter, part: &[&PendingRow]) -> Result<bool
     {
         writer.begin().await?;
         match writer.insert_events(binding, &rows).await {
+            Ok(()) => return Ok(true),
+            Err(TargetError::Transient(cause)) => return Err(SinkError::Transient(cause)),
+            Err(_) => writer.target.run("ROLLBACK; BEGIN").await?,
+        }
+    }
+    let changes = Vec::from_iter(part.iter().flat_map(|it| &it.change));
+    let values = || changes.iter().map(|it| it.values.iter());
+    if binding.stale_keys.is_none() && changes.len() == part.len() && suits_copy(binding, values())
+    {
+        writer.begin().await?;
+        match writer.copy(binding, values()).await {
             Ok(()) => return Ok(true),
             Err(TargetError::Transient(cause)) => return Err(SinkError::Transient(cause)),
             Err(_) => writer.target.run("ROLLBACK; BEGIN").await?,

@@ -1,5 +1,6 @@
 //! The validated settings of the `sql` sink.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
 
@@ -18,7 +19,11 @@ pub const DEFAULT_POSITION_DATABASE: &str = "binrelay";
 #[derive(Debug, Clone)]
 pub struct SqlSettings {
     pub url: TargetUrl,
+    /// Whether it runs the source's DDL on a MySQL target.
     pub is_mirror: bool,
+    pub is_postgres_mirror: bool,
+    /// For a PostgreSQL mirror, column types by a source's type or `database.table.column`, in lower case.
+    pub types: BTreeMap<String, String>,
     pub database: DatabaseSettings,
     pub position_table: QualifiedName,
     pub on_conflict: OnConflict,

@@ -8,6 +8,7 @@ use binlog::rows::Operation;
 use super::SqlContext;
 use super::binding::{RowChange, TableBinding};
 use super::fold::StatementRow;
+use super::own_rows::OwnRows;
 use super::postgres::cascade::{RESUME_FOREIGN_KEYS, suspend_foreign_keys};
 use super::settings::{QualifiedName, SqlDialect};
 use super::statements;
@@ -39,11 +40,12 @@ pub(super) async fn drop_table(
     }
 }
 
-/// Creates the helper table, with every key of `table`.
+/// Creates the helper table, with the keys of the `own` rows of `table`.
 pub(super) async fn create_table(
     target: &mut Target,
     context: &SqlContext,
     (binding, table): (&TableBinding, &TargetTable),
+    own: &OwnRows,
 ) -> Result<(), TargetError> {
     let (flavor, stale_keys) = (binding.flavor, binding_of(context, binding));
     let (mut columns, mut index) = (Vec::new(), Vec::new());
@@ -71,21 +73,30 @@ pub(super) async fn create_table(
         );
     }
     let (helper, columns, index) = (&stale_keys.table, columns.join(","), index.join(","));
-    let fill = format!(
-        "INSERT INTO {helper} ({}) SELECT {} FROM {}",
-        key_list(&stale_keys),
-        key_list(binding),
-        binding.table
-    );
-    let statements = match flavor {
-        SqlDialect::MySql => format!(
-            "CREATE TABLE {helper} (id SERIAL PRIMARY KEY,{columns},KEY ({index})) ENGINE=InnoDB; {fill}"
-        ),
-        SqlDialect::Postgres => format!(
-            "CREATE TABLE {helper} ({columns}); {fill}; CREATE INDEX ON {helper} ({index}); ANALYZE {helper}"
-        ),
+    let creation = match flavor {
+        SqlDialect::MySql => {
+            format!("(id SERIAL PRIMARY KEY,{columns},KEY ({index})) ENGINE=InnoDB")
+        }
+        SqlDialect::Postgres => format!("({columns})"),
     };
-    target.run_without_limit(&statements).await
+    target
+        .run(&format!("CREATE TABLE {helper} {creation}"))
+        .await?;
+    let (mut fill, [into, from]) = (Sql::new(flavor), [&stale_keys, binding].map(key_list));
+    own.put_condition(fill.put(&format!(
+        "INSERT INTO {helper} ({into}) SELECT {from} FROM {}",
+        binding.table
+    )));
+    target.execute_without_limit(&fill).await?;
+    match flavor {
+        SqlDialect::MySql => Ok(()),
+        SqlDialect::Postgres => {
+            (target.run_without_limit(&format!(
+                "CREATE INDEX ON {helper} ({index}); ANALYZE {helper}"
+            )))
+            .await
+        }
+    }
 }
 
 fn key_list(binding: &TableBinding) -> String {
@@ -112,6 +123,7 @@ pub(super) fn binding_of(context: &SqlContext, binding: &TableBinding) -> TableB
         events: None,
         children: Vec::new(),
         stale_keys: None,
+        deletion_mark: None,
         ..binding.clone()
     }
 }
@@ -132,7 +144,37 @@ pub(super) fn keep(binding: &TableBinding, change: &RowChange) -> Option<RowChan
     })
 }
 
+fn join_condition(binding: &TableBinding, stale_keys: &TableBinding) -> String {
+    let (table, helper) = (&binding.table, &stale_keys.table);
+    let pairs = binding
+        .lookup_columns
+        .iter()
+        .zip(&stale_keys.lookup_columns);
+    Vec::from_iter(pairs.map(|(a, b)| format!("{table}.{}={helper}.{}", a.name, b.name)))
+        .join(" AND ")
+}
+
 impl RowWriter {
+    /// Marks the listed rows as deleted.
+    pub(super) async fn mark_stale_rows(
+        &mut self,
+        binding: &TableBinding,
+        stale_keys: &TableBinding,
+        own: &OwnRows,
+    ) -> Result<(), TargetError> {
+        let (mut sql, matches) = (
+            Sql::new(binding.flavor),
+            join_condition(binding, stale_keys),
+        );
+        own.put_removal(&mut sql);
+        own.put_condition(&mut sql);
+        sql.put(&format!(
+            " AND EXISTS (SELECT 1 FROM {} WHERE {matches})",
+            stale_keys.table
+        ));
+        self.target.execute_without_limit(&sql).await
+    }
+
     /// Deletes the listed rows. With `conflicting`, only those that have one of its unique values.
     /// Nothing cascades, since each child table has its own copy.
     pub(super) async fn delete_stale_rows(
@@ -142,12 +184,7 @@ impl RowWriter {
         conflicting: Option<&RowChange>,
     ) -> Result<(), TargetError> {
         let (target, table, helper) = (&mut self.target, &binding.table, &stale_keys.table);
-        let pairs = binding
-            .lookup_columns
-            .iter()
-            .zip(&stale_keys.lookup_columns);
-        let matches = pairs.map(|(a, b)| format!("{table}.{}={helper}.{}", a.name, b.name));
-        let matches = Vec::from_iter(matches).join(" AND ");
+        let matches = join_condition(binding, stale_keys);
         let put_condition =
             |sql: &mut _| put_condition(sql, binding, (helper, &matches), conflicting);
         target.check_foreign_keys(false).await?;
@@ -183,6 +220,6 @@ fn put_condition<'r>(
         " WHERE EXISTS (SELECT 1 FROM {helper} WHERE {matches})"
     ));
     if let Some(change) = conflicting {
-        statements::conflicts(sql.put(" AND "), binding, &change.values);
+        statements::conflicts(sql.put(" AND "), binding, &Vec::from_iter(&change.values));
     }
 }

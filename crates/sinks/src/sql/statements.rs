@@ -158,10 +158,10 @@ pub(super) fn replace_existing(sql: &mut Sql<'_>, binding: &TableBinding) {
 }
 
 /// Selects the rows that have one of the unique values of `values`, a whole row.
-pub(super) fn conflicts<'r>(sql: &mut Sql<'r>, binding: &TableBinding, values: &'r [Operand]) {
+pub(super) fn conflicts<'r>(sql: &mut Sql<'r>, binding: &TableBinding, values: &[&'r Operand]) {
     let is_known = |&it: &usize| {
         values.get(it).is_some_and(|it| {
-            it.is_simple() && !it.is_absent() && *it != Operand::Plain(Param::Null)
+            it.is_simple() && !it.is_absent() && **it != Operand::Plain(Param::Null)
         })
     };
     sql.put("(FALSE");
@@ -171,10 +171,39 @@ pub(super) fn conflicts<'r>(sql: &mut Sql<'r>, binding: &TableBinding, values: &
         .filter(|key| key.iter().all(is_known))
     {
         sql.put(" OR ").list(" AND ", key, |sql, &it| {
-            condition(sql, &binding.columns[it], &values[it], false)
+            condition(sql, &binding.columns[it], values[it], false)
         });
     }
     sql.put(")");
+}
+
+/// Deletes the rows that are marked as deleted and have a key or a unique value of `items`. `None`
+/// if the statement for `items` cannot meet such a row.
+pub(super) fn purge_marked<'r>(
+    binding: &TableBinding,
+    operation: Operation,
+    items: &[StatementRow<'r>],
+) -> Option<Sql<'r>> {
+    let (mark, mut sql) = (binding.deletion_mark.as_ref()?, Sql::new(binding.flavor));
+    let takes_key = binding.has_key && (operation == Operation::Insert || items[0].moves);
+    if operation == Operation::Delete || !(takes_key || binding.has_other_unique_keys) {
+        return None;
+    }
+    sql.put(&format!(
+        "DELETE FROM {} WHERE {mark}='1' AND (",
+        binding.table
+    ));
+    sql.list(" OR ", items, |sql, item| {
+        conflicts(sql, binding, &item.values);
+        if takes_key && (item.moves || !binding.is_key_unique) {
+            sql.put(" OR TRUE");
+            for (column, value) in key_after(binding, item) {
+                condition(sql.put(" AND "), column, value, false);
+            }
+        }
+    });
+    sql.put(")");
+    Some(sql)
 }
 
 /// The key of `item`'s row after the change.

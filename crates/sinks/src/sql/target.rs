@@ -4,11 +4,12 @@ use std::time::Duration;
 
 use binlog::format::ServerVersion;
 
+use super::binding::TableBinding;
 use super::mysql::MySql;
 use super::postgres::Postgres;
 use super::settings::{QualifiedName, SqlDialect, TargetUrl};
 use super::table::TargetTable;
-use super::text::{Param, Sql};
+use super::text::{Operand, Param, Sql};
 use crate::SinkError;
 
 const CONNECT_TIME_MAX: Duration = Duration::from_secs(10);
@@ -19,6 +20,9 @@ const NO_LIMIT: Duration = Duration::MAX;
 
 /// A result row, with each value as text.
 pub(super) type TextRow = Vec<Option<String>>;
+
+/// Takes one row of a result. `None` is NULL.
+pub(super) type TakeRow<'a> = dyn FnMut(&mut dyn Iterator<Item = Option<&[u8]>>) + 'a;
 
 /// The target's error message, classified by what can be done about it.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -98,6 +102,39 @@ impl Target {
         within(STATEMENT_TIME_MAX, &self.address, work).await
     }
 
+    /// For a statement that may take as long as a table is large.
+    pub(super) async fn execute_without_limit(&mut self, sql: &Sql<'_>) -> Result<(), TargetError> {
+        let work = either!(&mut self.client, it => it.execute(sql));
+        within(NO_LIMIT, &self.address, work).await.map(drop)
+    }
+
+    /// Inserts rows into PostgreSQL.
+    pub(super) async fn copy<'v>(
+        &mut self,
+        binding: &TableBinding,
+        rows: impl Iterator<Item = impl Iterator<Item = &'v Operand>>,
+    ) -> Result<(), TargetError> {
+        let TargetClient::Postgres(client) = &mut self.client else {
+            return Err(TargetError::Other(0, "only PostgreSQL has COPY".into()));
+        };
+        within(
+            STATEMENT_TIME_MAX,
+            &self.address,
+            Box::pin(client.copy(binding, rows)),
+        )
+        .await
+    }
+
+    /// Passes each row of a result of any size to `take`. In PostgreSQL, every column must be text.
+    pub(super) async fn scan(
+        &mut self,
+        text: &str,
+        take: &mut TakeRow<'_>,
+    ) -> Result<(), TargetError> {
+        let work = either!(&mut self.client, it => it.scan(text, take));
+        within(NO_LIMIT, &self.address, work).await
+    }
+
     /// In PostgreSQL, every result column must be text.
     pub(super) async fn query(&mut self, sql: &Sql<'_>) -> Result<Vec<TextRow>, TargetError> {
         let work = either!(&mut self.client, it => it.query(&sql.text, &sql.params));
@@ -124,11 +161,16 @@ impl Target {
         within(STATEMENT_TIME_MAX, &self.address, work).await
     }
 
-    /// PostgreSQL always checks them. See `postgres::cascade`.
+    /// PostgreSQL always checks its own, and only a mirror's triggers follow this. See
+    /// `postgres::cascade`.
     pub(crate) async fn check_foreign_keys(&mut self, checks: bool) -> Result<(), TargetError> {
         self.checks_foreign_keys = checks;
         match &mut self.client {
             TargetClient::MySql(client) if client.checks_foreign_keys != checks => {
+                let work = Box::pin(client.check_foreign_keys(checks));
+                within(STATEMENT_TIME_MAX, &self.address, work).await
+            }
+            TargetClient::Postgres(client) if client.checks_foreign_keys != Some(checks) => {
                 let work = Box::pin(client.check_foreign_keys(checks));
                 within(STATEMENT_TIME_MAX, &self.address, work).await
             }

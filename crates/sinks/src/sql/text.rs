@@ -147,6 +147,19 @@ impl<'p> Sql<'p> {
         }
     }
 
+    /// For a text that has its placeholders.
+    pub(super) fn with(
+        flavor: SqlDialect,
+        text: &str,
+        params: impl IntoIterator<Item = &'p Param>,
+    ) -> Self {
+        Self {
+            text: text.to_owned(),
+            params: params.into_iter().collect(),
+            ..Self::new(flavor)
+        }
+    }
+
     pub(super) fn put(&mut self, text: &str) -> &mut Self {
         self.text.push_str(text);
         self

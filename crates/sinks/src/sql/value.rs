@@ -1,5 +1,7 @@
 //! Converts column values to parameters, so that the target stores and matches the same values.
 
+use std::borrow::Cow;
+
 use binlog::DecodeError;
 use binlog::charset::Charset;
 use binlog::rows::{Cell, RowImage};
@@ -13,7 +15,7 @@ use jiff::tz::TimeZone;
 
 use super::binding::BoundColumn;
 use super::json;
-use super::settings::{OnZeroDate, SqlDialect};
+use super::settings::{OnZeroDate, SqlDialect, SqlSettings};
 use super::table::TargetColumn;
 use super::text::{Affixes, Operand, Param, SqlPart, share};
 
@@ -21,6 +23,7 @@ use super::text::{Affixes, Operand, Param, SqlPart, share};
 pub(super) struct ValueConverter {
     pub flavor: SqlDialect,
     pub is_mirror: bool,
+    pub is_postgres_mirror: bool,
     pub on_zero_date: OnZeroDate,
     /// Used to convert between instants and local date-times.
     pub time_zone: TimeZone,
@@ -29,7 +32,7 @@ pub(super) struct ValueConverter {
 /// How one column's values are encoded and written in SQL.
 #[derive(Debug, Clone, Default)]
 pub(super) struct ValueSyntax {
-    encoding: ValueEncoding,
+    pub encoding: ValueEncoding,
     /// Wraps a value that is stored.
     pub store: Affixes,
     /// Wraps a value in an equality test that can use an index.
@@ -45,7 +48,7 @@ pub(super) struct ValueSyntax {
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-enum ValueEncoding {
+pub(super) enum ValueEncoding {
     #[default]
     Plain,
     /// Hexadecimal text in the column's character set, since not every code survives conversion to
@@ -74,6 +77,24 @@ impl ValueSyntax {
 }
 
 impl ValueConverter {
+    pub(super) fn new(settings: &SqlSettings, time_zone: TimeZone) -> Self {
+        Self {
+            flavor: settings.url.flavor,
+            is_mirror: settings.is_mirror,
+            is_postgres_mirror: settings.is_postgres_mirror,
+            on_zero_date: settings.on_zero_date,
+            time_zone,
+        }
+    }
+
+    /// The name under which a mapped column is looked up in the target.
+    pub(super) fn column_name<'n>(&self, name: &'n str) -> Cow<'n, str> {
+        match self.is_postgres_mirror {
+            true => super::postgres::mirror::column_name(name),
+            false => name.into(),
+        }
+    }
+
     pub(crate) fn syntax(&self, field: &LayoutColumn, target: &TargetColumn) -> ValueSyntax {
         match self.flavor {
             SqlDialect::MySql => self.mysql_syntax(field.codec, target),

@@ -10,8 +10,10 @@ use super::binding::{NeedsEvent, RowChange, TableBinding};
 use super::events::LoggedRow;
 use super::fold::{self, StatementRow};
 use super::postgres::cascade::{RESUME_FOREIGN_KEYS, suspend_foreign_keys};
+use super::postgres::copy::can_copy;
 use super::settings::OnConflict;
 use super::target::{Target, TargetError, cell};
+use super::text::Operand;
 use super::{SqlContext, statements};
 use crate::SinkError;
 
@@ -80,6 +82,16 @@ impl RowWriter {
                 .check_foreign_keys(step.checks_foreign_keys)
                 .await?;
             let mut rest = &step.items[..];
+            let values = || step.items.iter().map(|it| it.values.iter().copied());
+            // Rows with a key may be there already while their table is being copied.
+            let is_new = !(step.binding.is_idempotent() && step.binding.has_key);
+            if step.operation == Operation::Insert && is_new && suits_copy(step.binding, values()) {
+                match self.copy(step.binding, values()).await {
+                    Ok(()) => continue,
+                    Err(TargetError::Transient(cause)) => return Err(SinkError::Transient(cause)),
+                    Err(_) => return Ok(false),
+                }
+            }
             while !rest.is_empty() {
                 let items;
                 (items, rest) =
@@ -129,6 +141,9 @@ impl RowWriter {
                 .await
                 .map(|()| true);
         }
+        if let Some(purge) = statements::purge_marked(binding, operation, items) {
+            self.target.execute(&purge).await?;
+        }
         let Some(mut sql) = statements::of(binding, operation, items) else {
             return Ok(true);
         };
@@ -168,6 +183,16 @@ impl RowWriter {
             Box::pin(self.recompute(binding, items, preserved)).await?;
         }
         Ok(has_found)
+    }
+
+    /// The rows must pass [`suits_copy`].
+    pub(super) async fn copy<'v>(
+        &mut self,
+        binding: &TableBinding,
+        rows: impl Iterator<Item = impl Iterator<Item = &'v Operand>>,
+    ) -> Result<(), TargetError> {
+        let _waiting = self.context.waiting_on(&binding.name);
+        self.target.copy(binding, rows).await
     }
 
     /// Inserts a snapshot's rows, whose parents may not be copied yet.
@@ -318,6 +343,19 @@ impl RowWriter {
         }
         Ok(())
     }
+}
+
+/// Whether these inserts can go into one COPY, and are worth it.
+pub(super) fn suits_copy<'v>(
+    binding: &TableBinding,
+    mut rows: impl ExactSizeIterator<Item = impl Iterator<Item = &'v Operand>>,
+) -> bool {
+    const ROWS_MIN: usize = 64;
+    binding.is_postgres_mirror
+        && !binding.dependencies.has_triggers
+        && (binding.deletion_mark.is_none() || !binding.has_key || binding.is_idempotent())
+        && rows.len() >= ROWS_MIN
+        && rows.all(can_copy)
 }
 
 fn found(binding: &TableBinding, has_found: bool) -> Result<(), TargetError> {

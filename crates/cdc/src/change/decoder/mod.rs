@@ -11,7 +11,6 @@ use std::sync::Arc;
 
 use binlog::batch::BatchEntry;
 use binlog::event::EventType;
-use binlog::gtid::GtidSet;
 use binlog::gtid_event::{self, CommitOrder, MariaGtidEvent};
 use binlog::position::LogOffset;
 use binlog::reader::ByteReader;
@@ -107,7 +106,7 @@ pub(super) struct ChangeDecoder {
 
 impl ChangeDecoder {
     pub(super) fn new(mut config: StreamConfig) -> Self {
-        if config.needs.is_mirror {
+        if config.needs.is_mirror || config.needs.shadow_tables {
             config.tables.consumer_kind = ConsumerKind::Replica;
         }
         Self {
@@ -202,7 +201,7 @@ impl ChangeDecoder {
     }
 
     #[inline]
-    pub(super) fn change<'a>(&'a self, gtids: &'a GtidSet) -> Change<'a> {
+    pub(super) fn change<'a>(&'a self, executed: &'a ExecutedState) -> Change<'a> {
         let current = &self.ready[0];
         let body = match current.content {
             PendingBody::Begin => ChangeBody::Begin,
@@ -236,7 +235,11 @@ impl ChangeDecoder {
             file: &self.file_name,
             event_info: current.place,
             transaction: &self.transaction,
-            gtids,
+            gtids: &executed.gtids,
+            commit_time: match current.token.snapshot_entry {
+                0 => executed.timestamp,
+                _ => current.place.timestamp,
+            },
             token: current.token,
         }
     }

@@ -61,6 +61,7 @@ impl ChangeDecoder {
                 event_info: source.event_info(entry),
                 transaction,
                 gtids,
+                commit_time: batch.event(last).timestamp(),
                 token: next,
             };
             take(&change).then(|| *token = next)

@@ -70,6 +70,10 @@ impl ChangeDecoder {
         &self.plan
     }
 
+    pub(crate) fn schemas(&self) -> &crate::schema::SchemaHistory {
+        &self.config.schemas
+    }
+
     pub(crate) fn set_plan(&mut self, plan: SnapshotPlan) {
         self.plan = plan;
     }

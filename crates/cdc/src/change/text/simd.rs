@@ -43,9 +43,10 @@ pub(crate) fn copy_and_classify(text: &[u8], copy: &mut [MaybeUninit<u8>]) -> u8
             let both = u64::from(first) | u64::from(last) << 32;
             Classes::of_halves(both, both).found()
         }
-        len @ 1.. => [0, len / 2, len - 1].into_iter().fold(0, |classes, at| {
-            classes | BYTE_CLASSES[usize::from(*copy[at].write(text[at]))]
-        }),
+        len @ 1.. => {
+            let mut class_at = |at: usize| BYTE_CLASSES[usize::from(*copy[at].write(text[at]))];
+            class_at(0) | class_at(len / 2) | class_at(len - 1)
+        }
         0 => 0,
     }
 }

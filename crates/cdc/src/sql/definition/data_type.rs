@@ -71,6 +71,20 @@ impl TypeKind {
         Self::GeometryCollection,
     ];
 
+    /// Whether it is the lower-case [`TypeKind::name`] of a type.
+    pub fn is_name(name: &str) -> bool {
+        use TypeKind::*;
+        let others = [
+            TinyInt, SmallInt, MediumInt, Int, BigInt, Decimal, Float, Double, Bit, Date, Time,
+            Datetime, Timestamp, Year, Char, Varchar, Enum, Set, Binary, Varbinary, Json, Vector,
+            Uuid, Inet4, Inet6,
+        ];
+        let mut all = (others.into_iter().chain(Self::TEXTS))
+            .chain(Self::BLOBS)
+            .chain(Self::GEOMETRIES);
+        all.any(|it| it.name() == name)
+    }
+
     /// As the server spells it.
     #[rustfmt::skip]
     pub fn name(self) -> &'static str {

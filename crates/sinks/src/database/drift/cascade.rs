@@ -66,24 +66,10 @@ impl Cascade {
 impl DriftDetector {
     /// The subscribed tables that these rows may have changed through unlogged cascades. It is
     /// cheap, and allocates only if it finds some.
-    pub(crate) fn of_rows(&mut self, change: &Change<'_>, rows: Rows<'_>) -> Vec<Cascade> {
-        if rows.operation == Operation::Insert || !rows.checks_foreign_keys() {
+    pub fn of_rows(&mut self, change: &Change<'_>, rows: Rows<'_>) -> Vec<Cascade> {
+        let can_cascade = rows.operation != Operation::Insert && rows.checks_foreign_keys();
+        let Some(targets) = can_cascade.then(|| self.targets_of(change, rows)).flatten() else {
             return Vec::new();
-        }
-        let at = change.token.at;
-        self.refresh(at);
-        if self.cascades.children.is_empty() {
-            return Vec::new();
-        }
-        let targets = match self.cascades.by_layout.get(rows.layout) {
-            Some(targets) => Rc::clone(targets),
-            None => {
-                let targets = Rc::new(self.targets(&rows.layout.table));
-                self.cascades
-                    .by_layout
-                    .insert(rows.layout, Rc::clone(&targets));
-                targets
-            }
         };
         if rows.operation == Operation::Delete {
             return targets.on_delete.clone();
@@ -100,6 +86,24 @@ impl DriftDetector {
             .iter()
             .filter(|(column, _)| changes(column));
         reached.map(|(_, cascade)| cascade.clone()).collect()
+    }
+
+    /// The subscribed tables that deleting these rows could change.
+    pub fn of_deletes(&mut self, change: &Change<'_>, rows: Rows<'_>) -> Vec<Cascade> {
+        (self.targets_of(change, rows)).map_or(Vec::new(), |it| it.on_delete.clone())
+    }
+
+    /// `None` if no table has a foreign key with an action.
+    fn targets_of(&mut self, change: &Change<'_>, rows: Rows<'_>) -> Option<Rc<CascadeTargets>> {
+        self.refresh(change.token.at);
+        if self.cascades.children.is_empty() {
+            return None;
+        }
+        if self.cascades.by_layout.get(rows.layout).is_none() {
+            let targets = Rc::new(self.targets(&rows.layout.table));
+            self.cascades.by_layout.insert(rows.layout, targets);
+        }
+        self.cascades.by_layout.get(rows.layout).cloned()
     }
 
     /// The parents of `child`'s cascading keys that the subscription excludes, and whose changes
@@ -215,7 +219,7 @@ pub fn declared_parent(child: &TableSchema, key: &ForeignKey) -> TableName {
 }
 
 /// The indexes of the named columns, or of the primary key if `names` is empty.
-fn positions(table: &TableSchema, names: &[String]) -> Vec<usize> {
+pub(crate) fn positions(table: &TableSchema, names: &[String]) -> Vec<usize> {
     let renamed = |name: &String| {
         let was_called = |former: &String| former.to_lowercase() == name.to_lowercase();
         (table.columns.iter()).position(|it| it.former_names.iter().any(was_called))

@@ -38,26 +38,39 @@ pub(crate) fn of_alter(
         return Vec::from_iter(touches_values.then_some(DriftKind::Unknown));
     };
     let classify_column = |column: &ColumnSchema| {
-        let is_it = |name: &String| name.to_lowercase() == column.name.to_lowercase();
-        let clause = clauses.columns.iter().find(|it| is_it(&it.name));
-        let renamed = (clauses.edited_columns.iter())
-            .find(|(_, touch)| matches!(touch, ColumnEdit::Rename(name) if is_it(name)));
-        let was = match (clause, renamed) {
-            (Some(clause), _) if clause.replaces.is_none() && !clause.if_not_exists => None,
-            (Some(clause), _) => Some(clause.replaces.as_ref().map_or(&column.name, |it| &it.name)),
-            (None, Some((target, _))) => Some(&target.name),
-            (None, None) => Some(&column.name),
-        };
-        let Some(index) = was.and_then(|name| old.position_of(name)) else {
+        let Some((index, keeps_values)) = origin(&clauses, &old, column, is_strict) else {
             return Some(DriftKind::ColumnAdded(column.clone().into()));
         };
         // The target still has the values of the column that previously had this name.
         let takes_a_name = old.position_of(&column.name).is_some_and(|it| it != index);
-        let is_recomputed = column.generated && clause.is_some_and(|it| it.replaces.is_some());
-        (takes_a_name || is_recomputed || !has_same_values(&old.columns[index], column, is_strict))
-            .then(|| DriftKind::ColumnConverted(column.clone().into()))
+        (takes_a_name || !keeps_values).then(|| DriftKind::ColumnConverted(column.clone().into()))
     };
     data_columns(&new).filter_map(classify_column).collect()
+}
+
+/// The index that `column` had in `old`, and whether it keeps its values. `None` for a new column.
+pub(super) fn origin(
+    clauses: &Clauses,
+    old: &TableSchema,
+    column: &ColumnSchema,
+    is_strict: bool,
+) -> Option<(usize, bool)> {
+    let is_it = |name: &String| name.to_lowercase() == column.name.to_lowercase();
+    let clause = clauses.columns.iter().find(|it| is_it(&it.name));
+    let renamed = (clauses.edited_columns.iter())
+        .find(|(_, touch)| matches!(touch, ColumnEdit::Rename(name) if is_it(name)));
+    let was = match (clause, renamed) {
+        (Some(clause), _) if clause.replaces.is_none() && !clause.if_not_exists => return None,
+        (Some(clause), _) => clause.replaces.as_ref().map_or(&column.name, |it| &it.name),
+        (None, Some((target, _))) => &target.name,
+        (None, None) => &column.name,
+    };
+    let index = old.position_of(was)?;
+    let is_recomputed = column.generated && clause.is_some_and(|it| it.replaces.is_some());
+    Some((
+        index,
+        !is_recomputed && has_same_values(&old.columns[index], column, is_strict),
+    ))
 }
 
 /// Compares a table with its replacement from an online schema change. Those tools copy with INSERT

@@ -98,6 +98,8 @@ fn plan<'a, Options>(
         let target = target.or((!mapping.only_listed_columns).then_some(&*column.name));
         plan.columns.extend(target.map(|name| (column, name)));
     }
+    let added = || mapping.added.iter().map(|it| &it.schema);
+    plan.columns.extend(added().map(|it| (it, &*it.name)));
     let mut names = HashSet::new();
     if let Some((_, twice)) = plan.columns.iter().find(|it| !names.insert(it.1)) {
         diagnostics.push(Diagnostic::error(format!(
@@ -110,7 +112,10 @@ fn plan<'a, Options>(
             .map(|&index| table.column(&schema.columns[index].name).ok())
             .collect(),
         false => (mapping.key.iter())
-            .map(|name| plan.find("key", name, Diagnostic::error, diagnostics))
+            .map(|name| {
+                (added().find(|it| it.name.eq_ignore_ascii_case(name)))
+                    .or_else(|| plan.find("key", name, Diagnostic::error, diagnostics))
+            })
             .collect(),
     };
     plan.key = Option::from_iter(key).unwrap_or_default();

@@ -63,6 +63,9 @@ pub(crate) async fn check(
         }
         diagnostics.push(check_events(&mut target).await?);
     }
+    if settings.is_postgres_mirror {
+        return check_postgres_mirror(&mut target, settings, tables, diagnostics).await;
+    }
     let wanted =
         (tables.iter()).filter(|it| !settings.is_ignored(&it.name.database, &it.name.table));
     let plans = mapping::check::plans(&settings.database, wanted, diagnostics);
@@ -75,7 +78,7 @@ pub(crate) async fn check(
         let table = inspected.as_ref().and_then(|it| it.as_ref().ok());
         problems.extend(columns::check(settings, plan, table));
         problems.extend(columns::check_cascades(settings, plan, &plans, &mut target).await?);
-        if !plan.key.is_empty() || plan.table.schema.is_none() {
+        if (!plan.key.is_empty() || plan.table.schema.is_none()) && !plan.mapping.has_added_key() {
             keyed.push((
                 table.map_or(&name, |it| &it.name).to_string(),
                 &plan.table.name,
@@ -116,6 +119,47 @@ pub(crate) async fn check(
     }
     mapping::check::warn_of_merged_targets(keyed, diagnostics);
     mapping::check::extend_abbreviated(diagnostics, problems);
+    Ok(())
+}
+
+/// The mirror makes its tables itself, so it needs only the right to, and types that exist.
+async fn check_postgres_mirror(
+    target: &mut Target,
+    settings: &SqlSettings,
+    tables: &[SourceTable],
+    diagnostics: &mut Vec<Diagnostic>,
+) -> Result<(), SinkError> {
+    const MAY_CREATE: &str = "SELECT '' WHERE coalesce(has_schema_privilege(to_regnamespace($1), 'CREATE'), \
+        has_database_privilege(current_database(), 'CREATE'))";
+    let wanted =
+        (tables.iter()).filter(|it| !settings.is_ignored(&it.name.database, &it.name.table));
+    let schemas = wanted.filter_map(|it| {
+        settings
+            .target_of(&settings.database.fallback, &it.name)
+            .schema
+    });
+    for schema in BTreeSet::from_iter(schemas) {
+        let name = Param::text(target.flavor.quote(&schema));
+        diagnostics.push(match target.query(&Sql::with(target.flavor, MAY_CREATE, [&name])).await?.is_empty() {
+            true => Diagnostic::error(format!(
+                "the account cannot create tables in the schema {schema}; grant it CREATE on the database, or on that schema if it exists"
+            )),
+            false => Diagnostic::ok(format!("the account can create tables in the schema {schema}")),
+        });
+    }
+    for (key, ty) in &settings.types {
+        let name = Param::text(ty);
+        let lookup = Sql::with(
+            target.flavor,
+            "SELECT '' WHERE to_regtype($1) IS NOT NULL",
+            [&name],
+        );
+        if !target.query(&lookup).await.is_ok_and(|it| !it.is_empty()) {
+            diagnostics.push(Diagnostic::error(format!(
+                "`types` gives {key} the type {ty}, which the target does not have"
+            )));
+        }
+    }
     Ok(())
 }
 

@@ -45,6 +45,8 @@ fn binding(table: &str, covers_target: bool, dependencies: Dependencies) -> Tabl
         has_generated: false,
         checks_generated: false.into(),
         events: None,
+        is_postgres_mirror: false,
+        deletion_mark: None,
         refuses_events: false.into(),
         children: Vec::new(),
         referenced: Vec::new(),

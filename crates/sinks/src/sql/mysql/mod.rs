@@ -12,7 +12,7 @@ use mysql_async::{Conn, DriverError, Error, OptsBuilder, Params, SslOpts, Value}
 
 use super::settings::TargetUrl;
 use super::table::{ChildKey, Dependencies};
-use super::target::{TargetError, TextRow, cell};
+use super::target::{TakeRow, TargetError, TextRow, cell};
 use super::text::{PIECE_LEN, Param, Sql};
 
 /// Stores a zero in an AUTO_INCREMENT column, and any date that the source had, unchanged.
@@ -293,6 +293,21 @@ impl MySql {
             connection.close(statement).await?;
         }
         Ok((count, warnings))
+    }
+
+    pub(super) async fn scan(
+        &mut self,
+        text: &str,
+        take: &mut TakeRow<'_>,
+    ) -> Result<(), TargetError> {
+        let mut rows = self.connection.query_iter(text).await?;
+        while let Some(row) = rows.next().await? {
+            take(&mut (0..row.len()).map(|at| match row.as_ref(at) {
+                Some(Value::Bytes(bytes)) => Some(&bytes[..]),
+                _ => None,
+            }));
+        }
+        Ok(())
     }
 
     pub(super) async fn query(

@@ -1,6 +1,8 @@
 //! The client for PostgreSQL targets.
 
 pub(crate) mod cascade;
+pub(super) mod copy;
+pub(super) mod mirror;
 
 use std::error::Error as _;
 use std::fmt::Write;
@@ -10,6 +12,7 @@ use bytes::BytesMut;
 use cdc::sql::definition::ReferentialAction;
 use cdc::url::SslMode;
 use foldhash::HashMap;
+use futures_util::TryStreamExt;
 use tokio::task::JoinHandle;
 use tokio_postgres::error::{Severity, SqlState};
 use tokio_postgres::types::{Format, IsNull, ToSql, Type, to_sql_checked};
@@ -18,7 +21,7 @@ use tokio_postgres_rustls::MakeRustlsConnect;
 
 use super::settings::{QualifiedName, SqlDialect, TargetUrl};
 use super::table::{ChildKey, Dependencies, TargetColumn, TargetTable};
-use super::target::{TargetError, TextRow, cell, unique_keys};
+use super::target::{TakeRow, TargetError, TextRow, cell, unique_keys};
 use super::text::{Param, Sql};
 
 /// Sequential scans are off, since a plan made while a table is small must still use its index
@@ -27,6 +30,8 @@ use super::text::{Param, Sql};
 const SESSION: &str = "SET TIME ZONE 'UTC'; SET datestyle='ISO,YMD'; SET extra_float_digits=3; \
     SET intervalstyle=postgres; SET enable_seqscan=off; SET jit=off; SET lock_timeout='60s'; \
     SET tcp_keepalives_idle=30; SET tcp_keepalives_interval=10; SET tcp_keepalives_count=3";
+/// The setting that turns off a mirror's triggers.
+const FOREIGN_KEY_CHECKS: &str = "binrelay.foreign_key_checks";
 const PREPARED_MAX: usize = 512;
 const PARAMS_MAX: usize = 0x7fff;
 
@@ -35,7 +40,8 @@ const TABLE: &str = "SELECT c.oid::text, n.nspname::text, c.relname::text,
     SELECT relid FROM pg_partition_tree(c.oid)))::text,
   EXISTS (SELECT FROM pg_constraint WHERE contype = 'f' AND confrelid IN (SELECT c.oid UNION
     SELECT relid FROM pg_partition_tree(c.oid)))::text,
-  (c.relhasrules OR EXISTS (SELECT FROM pg_trigger WHERE NOT tgisinternal AND tgrelid IN
+  (c.relhasrules OR EXISTS (SELECT FROM pg_trigger WHERE NOT tgisinternal
+    AND NOT starts_with(tgname::text, 'binrelay_cascade_') AND tgrelid IN
     (SELECT c.oid UNION SELECT relid FROM pg_partition_tree(c.oid))))::text
   FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
   WHERE c.oid = coalesce(to_regclass($1), to_regclass(lower($1)))";
@@ -68,6 +74,9 @@ pub(super) struct Postgres {
     /// The task that owns the socket. The client reports its errors.
     connection: JoinHandle<Result<(), Error>>,
     prepared: HashMap<String, Statement>,
+    /// The value of [`FOREIGN_KEY_CHECKS`]. `None` if a rollback may have changed it.
+    pub checks_foreign_keys: Option<bool>,
+    has_set_checks: bool,
 }
 
 impl Drop for Postgres {
@@ -102,13 +111,44 @@ impl Postgres {
             client,
             connection: tokio::spawn(connection),
             prepared: HashMap::default(),
+            checks_foreign_keys: Some(true),
+            has_set_checks: false,
         };
         target.run(SESSION).await?;
         Ok(target)
     }
 
     pub(super) async fn run(&mut self, text: &str) -> Result<(), TargetError> {
+        self.checks_foreign_keys.take_if(|_| self.has_set_checks);
         Ok(self.client.batch_execute(text).await?)
+    }
+
+    pub(super) async fn check_foreign_keys(&mut self, checks: bool) -> Result<(), TargetError> {
+        self.has_set_checks = true;
+        let value = if checks { "on" } else { "off" };
+        self.run(&format!("SET {FOREIGN_KEY_CHECKS}='{value}'"))
+            .await?;
+        self.checks_foreign_keys = Some(checks);
+        Ok(())
+    }
+
+    pub(super) async fn scan(
+        &mut self,
+        text: &str,
+        take: &mut TakeRow<'_>,
+    ) -> Result<(), TargetError> {
+        self.run("SET enable_seqscan=on; SET bytea_output=hex")
+            .await?;
+        let mut rows = std::pin::pin!(self.client.query_raw(text, [&Param::Null; 0]).await?);
+        while let Some(row) = rows.try_next().await? {
+            let cell = |at| {
+                row.try_get::<_, Option<&str>>(at)
+                    .unwrap_or_default()
+                    .map(str::as_bytes)
+            };
+            take(&mut (0..row.len()).map(cell));
+        }
+        Ok(())
     }
 
     pub(crate) async fn execute(&mut self, sql: &Sql<'_>) -> Result<u64, TargetError> {
@@ -227,6 +267,18 @@ fn child_key(rows: &[TextRow]) -> ChildKey {
     }
 }
 
+fn put_text(out: &mut BytesMut, param: &Param) {
+    match param {
+        Param::Null => {}
+        Param::Int(number) => _ = write!(out, "{number}"),
+        Param::UInt(number) => _ = write!(out, "{number}"),
+        Param::Double(bits) => _ = write!(out, "{:e}", f64::from_bits(*bits)),
+        Param::Time(micros) => _ = write!(out, "{micros} microseconds"),
+        Param::Bytes(bytes) => out.extend_from_slice(bytes),
+        Param::Shared(bytes) => out.extend_from_slice(bytes),
+    }
+}
+
 /// Parameters are sent as text, which the server parses according to the column's type.
 impl ToSql for Param {
     fn to_sql(
@@ -234,16 +286,12 @@ impl ToSql for Param {
         _: &Type,
         out: &mut BytesMut,
     ) -> Result<IsNull, Box<dyn std::error::Error + Sync + Send>> {
-        match self {
-            Self::Null => return Ok(IsNull::Yes),
-            Self::Int(number) => write!(out, "{number}")?,
-            Self::UInt(number) => write!(out, "{number}")?,
-            Self::Double(bits) => write!(out, "{:e}", f64::from_bits(*bits))?,
-            Self::Time(micros) => write!(out, "{micros} microseconds")?,
-            Self::Bytes(bytes) => out.extend_from_slice(bytes),
-            Self::Shared(bytes) => out.extend_from_slice(bytes),
-        }
-        Ok(IsNull::No)
+        put_text(out, self);
+        Ok(if *self == Self::Null {
+            IsNull::Yes
+        } else {
+            IsNull::No
+        })
     }
 
     fn accepts(_: &Type) -> bool {

@@ -1,5 +1,6 @@
 //! Buffers changes for one connection, and applies them in complete transactions.
 
+mod postgres_mirror;
 mod route;
 mod snapshot;
 
@@ -8,6 +9,7 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use binlog::format::{FormatDescription, ServerVersion};
+use binlog::rows::RowBlock;
 use binlog::table::TableName;
 use cdc::change::layout::LayoutCache;
 use cdc::change::statement::{CanalEventType, StatementChange, StatementRole};
@@ -18,12 +20,15 @@ use super::apply::{Applier, PendingRow, TxnEnd};
 use super::binding::{RowChange, TableBinding};
 use super::drift::DriftTracker;
 use super::events::LoggedEvent;
+use super::own_rows::OwnRows;
 use super::parallel::ParallelWriters;
 use super::position::PositionRow;
 use super::postgres::cascade::{RESUME_FOREIGN_KEYS, suspend_foreign_keys};
+use super::postgres::mirror::PostgresMirror;
 use super::settings::{QualifiedName, SqlDialect};
 use super::table::TargetTable;
 use super::target::{Target, TargetError};
+use super::text::Sql;
 use super::writer::RowWriter;
 use super::{SqlContext, mirror, stale_keys};
 use crate::SinkError;
@@ -50,6 +55,7 @@ pub(super) struct SqlSession {
     plans: PlanCache,
     routes: LayoutCache<TableRoute>,
     drifts: DriftTracker,
+    postgres_mirror: Option<PostgresMirror>,
     /// For each target table, the first source table that wrote to it.
     writers: HashMap<QualifiedName, TableName>,
     /// The target's version, if it is a mirror whose account may run BINLOG statements.
@@ -99,6 +105,10 @@ impl SqlSession {
             mirror::memory::mark_emptied(&mut target, &context).await?;
             version_for_events = target.version_for_events().await?;
         }
+        let postgres_mirror = match settings.is_postgres_mirror {
+            true => Some(PostgresMirror::open(&mut target, &context).await?),
+            false => None,
+        };
         let (policy, zone) = (
             &settings.database.on_refused_row,
             &context.converter.time_zone,
@@ -113,6 +123,7 @@ impl SqlSession {
             plans: PlanCache::new(settings.database.clone(), Rc::clone(reporter)),
             routes: LayoutCache::default(),
             drifts: DriftTracker::new(Rc::clone(&context)),
+            postgres_mirror,
             writers: HashMap::default(),
             version_for_events,
             event_format: None,
@@ -137,6 +148,9 @@ impl SqlSession {
             session.applier.positions.clear_pending();
             session.save(token).await?;
             session.context.cursor.end_override().await;
+        }
+        if let Some((token, _)) = start {
+            session.request_copies(token).await?;
         }
         Ok((Box::new(session), start.map(|(token, _)| token)))
     }
@@ -171,7 +185,7 @@ impl SqlSession {
         let known = self.routes.get(rows.layout);
         let route = match known.filter(|it| {
             it.as_ref()
-                .is_none_or(|it| it.1.copy_state == rows.copy_state)
+                .is_none_or(|it| it.1.copy_state == self.copy_state(rows))
         }) {
             Some(route) => route.clone(),
             None => Box::pin(self.find_route(change, rows)).await?,
@@ -187,7 +201,12 @@ impl SqlSession {
             return Ok(0);
         }
         let cascades = self.drifts.cascades_of(change, rows);
-        if !cascades.is_empty() {
+        if let Some(mirror) = &mut self.postgres_mirror {
+            if mirror.may_miss_values(rows, &cascades) {
+                let target = &mut self.applier.writer.target;
+                Box::pin(mirror.check_rows(target, change, (rows, &cascades))).await?;
+            }
+        } else if !cascades.is_empty() {
             Box::pin((self.drifts).check_cascades(
                 &mut self.applier.writer.target,
                 change,
@@ -195,6 +214,8 @@ impl SqlSession {
             ))
             .await?;
         }
+        let mut block = RowBlock::default();
+        let rows = plan.rows(change, rows, &mut block);
         if !binding.can_find(rows) {
             let (database, table) = (&plan.source.database, &plan.source.table);
             let cause = format!(
@@ -281,17 +302,27 @@ impl SqlSession {
             }
             return ddl.drop_marker(&mut self.applier.writer.target).await;
         }
+        if context.settings.is_postgres_mirror {
+            return self.mirror_statement(change, statement).await;
+        }
         if statement.event_type == CanalEventType::Truncate {
             if (context.settings).is_ignored(&statement.database, &statement.table) {
                 return Ok(());
             }
-            let name = context.truncate_target(change, statement)?;
+            let named = TableName {
+                database: statement.database.clone(),
+                table: statement.table.clone(),
+            };
+            let stored = context.schemas.table_at(change.token.at, &named);
+            let source = stored.as_ref().map_or(&named, |it| &it.name);
+            let name = context.truncate_target(change, source)?;
             self.reject_loop(change, &name)?;
             self.commit_complete().await?;
             let _waiting = context.waiting_on(&name);
             // Use DELETE, which unlike TRUNCATE commits together with the position.
             if let Some(table) = self.applier.writer.target.describe(&name).await? {
-                (self.empty(table).await).map_err(|it| {
+                let own = OwnRows::of(&context, change, source, &table)?;
+                (self.empty(table, &own).await).map_err(|it| {
                     it.into_blocked(change.stop(format_args!("cannot empty {name}")))
                 })?;
             }
@@ -328,17 +359,26 @@ impl SqlSession {
         Ok(())
     }
 
-    /// Deletes all rows without cascading, since the source can truncate a parent only with checks
+    /// Removes the `own` rows without cascading, since the source can truncate a parent only with checks
     /// off.
-    async fn empty(&mut self, mut table: TargetTable) -> Result<(), TargetError> {
+    async fn empty(&mut self, mut table: TargetTable, own: &OwnRows) -> Result<(), TargetError> {
         self.applier.writer.target.check_foreign_keys(false).await?;
         self.applier.writer.begin().await?;
         let target = &mut self.applier.writer.target;
         let name = target.flavor.quote_table(&table.name);
         table.children.retain(|key| key.table != table.name);
         let is_suspended = target.flavor == SqlDialect::Postgres
-            && suspend_foreign_keys(target, (&name, &table.children), true, |_| {}).await?;
-        target.run(&format!("DELETE FROM {name}")).await?;
+            && !own.are_marked()
+            && suspend_foreign_keys(target, (&name, &table.children), true, |sql| {
+                own.put_condition(sql)
+            })
+            .await?;
+        let mut removal = Sql::new(target.flavor);
+        own.put_removal(&mut removal);
+        if !own.is_whole_table() {
+            own.put_condition(&mut removal);
+        }
+        target.execute(&removal).await?;
         match is_suspended {
             true => target.run(RESUME_FOREIGN_KEYS).await,
             false => Ok(()),
@@ -370,6 +410,13 @@ impl SqlSession {
         self.rows.drain(..count);
         self.buffered_len = self.open_len;
         self.record_saved(end);
+        if let Some(mirror) = &mut self.postgres_mirror
+            && mirror
+                .find_new_marks(&mut self.applier.writer.target)
+                .await?
+        {
+            self.request_copies(end).await?;
+        }
         Ok(())
     }
 

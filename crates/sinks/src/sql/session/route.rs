@@ -34,10 +34,11 @@ impl SqlSession {
     ) -> Result<TableRoute, SinkError> {
         let route = match self.bind(change, rows.layout, rows.copy_state).await? {
             Ok((plan, mut binding, table)) => {
+                binding.copy_state = self.copy_state(rows);
                 self.describe_events(rows.table_map().0).await?;
                 binding.events = (self.version_for_events.zip(self.event_format.as_ref()))
                     .and_then(|(version, format)| EventTable::new(rows, &table, version, format));
-                self.watch(change, &binding, &table).await?;
+                self.watch(change, (&plan, &binding), &table).await?;
                 Some((plan, Rc::new(binding)))
             }
             Err(Unbound::Ignored) => None,
@@ -53,6 +54,10 @@ impl SqlSession {
         Ok(route)
     }
 
+    pub(super) fn copy_state(&self, rows: Rows<'_>) -> CopyState {
+        (self.postgres_mirror.as_ref()).map_or(rows.copy_state, |it| it.copy_state(rows))
+    }
+
     pub(super) async fn bind(
         &mut self,
         change: &Change<'_>,
@@ -60,7 +65,8 @@ impl SqlSession {
         copy_state: CopyState,
     ) -> Result<Result<(Rc<MappingPlan>, TableBinding, TargetTable), Unbound>, SinkError> {
         let (context, source) = (Rc::clone(&self.context), &layout.table.name);
-        if context.settings.is_ignored(&source.database, &source.table) {
+        let is_unwanted = self.postgres_mirror.is_some() && layout.table.is_sequence();
+        if is_unwanted || context.settings.is_ignored(&source.database, &source.table) {
             tracing::debug!(
                 "sink {}: skipping the rows of {}",
                 context.name,
@@ -71,13 +77,18 @@ impl SqlSession {
         let plan = self.plans.of(change, layout)?;
         let name = context.settings.target_of(&plan.mapping, source);
         self.reject_loop(change, &name)?;
+        self.prepare_mirrored(change, layout, copy_state).await?;
         let (target, _waiting) = (&mut self.applier.writer.target, context.waiting_on(&name));
         let found = (target.describe(&name).await).map_err(|it| {
             it.into_blocked(change.stop(format_args!("cannot use the table {name}")))
         })?;
-        let Some(table) = found else {
+        let Some(mut table) = found else {
             return Ok(Err(Unbound::Missing(name)));
         };
+        table.dependencies.is_parent |= self
+            .postgres_mirror
+            .as_ref()
+            .is_some_and(|it| it.is_linked(source));
         let mut binding = TableBinding::new(&plan, layout, &table, &context.converter, copy_state)
             .map_err(|cause| SinkError::Blocked(change.stop(cause).to_string()))?;
         if copy_state == CopyState::Replacing
@@ -126,7 +137,7 @@ impl SqlSession {
     async fn watch(
         &mut self,
         change: &Change<'_>,
-        binding: &TableBinding,
+        (plan, binding): (&MappingPlan, &TableBinding),
         table: &TargetTable,
     ) -> Result<(), SinkError> {
         let (context, source, name) = (&self.context, &binding.source.name, &table.name);
@@ -144,7 +155,7 @@ impl SqlSession {
             .writers
             .entry(name.clone())
             .or_insert_with(|| source.clone());
-        if first != source && binding.has_key {
+        if first != source && binding.has_key && !plan.mapping.has_added_key() {
             context.reporter.warn(&merge_warning(
                 &name.to_string(),
                 &[full_name(first), full_name(source)],

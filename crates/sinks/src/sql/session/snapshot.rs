@@ -11,9 +11,11 @@ use super::SqlSession;
 use crate::sql::apply::PendingRow;
 use crate::sql::drift::has_rows;
 use crate::sql::mirror::MirrorDdl;
-use crate::sql::settings::{OnConflict, QualifiedName, SqlDialect};
+use crate::sql::own_rows::OwnRows;
+use crate::sql::settings::{QualifiedName, SqlDialect};
 use crate::sql::stale_keys;
 use crate::sql::target::TargetError;
+use crate::sql::text::Sql;
 use crate::{SinkError, full_name};
 
 impl SqlSession {
@@ -27,6 +29,7 @@ impl SqlSession {
         self.save_unsaved().await?;
         self.routes.clear();
         self.parallel = Default::default();
+        self.mirror_snapshot_event(change, event).await?;
         match event {
             SnapshotEvent::Define(definition, statement) if self.context.settings.is_mirror => {
                 self.create(change, definition, statement).await?;
@@ -35,13 +38,13 @@ impl SqlSession {
             SnapshotEvent::EndTable(table) if table.replaces_rows => {
                 self.end_table(change, table).await?;
                 self.save(change.token).await?;
-                return Ok(
-                    stale_keys::drop_table(&mut self.applier.writer.target, &self.context).await?,
-                );
+                stale_keys::drop_table(&mut self.applier.writer.target, &self.context).await?;
+                return self.request_copies(change.token).await;
             }
             _ => {}
         }
-        self.save(change.token).await
+        self.save(change.token).await?;
+        self.request_copies(change.token).await
     }
 
     /// Writes the buffered rows of a chunk on several connections, if it can. Others stay buffered.
@@ -153,17 +156,7 @@ impl SqlSession {
                     .eq(table.columns.iter().map(|it| &it.name)))
             }
             _ if !has_rows(target, Some(&table)).await? => Ok(false),
-            _ => self.may_overwrite(name).map(|()| true),
-        }
-    }
-
-    fn may_overwrite(&self, name: &QualifiedName) -> Result<(), SinkError> {
-        match self.context.settings.on_conflict {
-            OnConflict::Overwrite => Ok(()),
-            _ => Err(SinkError::Blocked(format!(
-                "the target's table {name} already has rows, and the snapshot does not overwrite \
-                 them; empty or drop it there, or set on_conflict = \"overwrite\" to replace it"
-            ))),
+            _ => self.context.may_overwrite(name).map(|()| true),
         }
     }
 
@@ -196,7 +189,19 @@ impl SqlSession {
         if table.is_sequence || (binding.has_key && !copied.replaces_rows) {
             return Ok(());
         }
-        if has_rows(&mut self.applier.writer.target, Some(&table)).await? {
+        let (own, mut any) = (
+            OwnRows::of(&context, change, source, &table)?,
+            Sql::new(table.flavor),
+        );
+        own.put_condition(any.put("SELECT '' FROM ").put(&binding.table));
+        if !self
+            .applier
+            .writer
+            .target
+            .query(any.put(" LIMIT 1"))
+            .await?
+            .is_empty()
+        {
             if let Some(other) = context.other_source_of_target(change, source)? {
                 let (source, other) = (full_name(source), full_name(&other));
                 if copied.replaces_rows && !binding.has_key {
@@ -221,14 +226,15 @@ impl SqlSession {
                     &mut self.applier.writer.target,
                     &context,
                     (&binding, &table),
+                    &own,
                 )
                 .await)
                     .map_err(refused)?;
             } else {
                 if !copied.replaces_rows {
-                    self.may_overwrite(name)?;
+                    self.context.may_overwrite(name)?;
                 }
-                self.empty(table.clone()).await.map_err(refused)?;
+                self.empty(table.clone(), &own).await.map_err(refused)?;
             }
         }
         match copied.replaces_rows {
@@ -252,13 +258,16 @@ impl SqlSession {
             return Ok(());
         };
         let _waiting = self.context.waiting_on(&table.name);
-        self.applier.writer.begin().await?;
-        match self
-            .applier
-            .writer
-            .delete_stale_rows(&binding, stale_keys, None)
-            .await
-        {
+        let (own, writer) = (
+            OwnRows::of(&self.context, change, &plan.source, &table)?,
+            &mut self.applier.writer,
+        );
+        writer.begin().await?;
+        let removed = match own.are_marked() {
+            true => writer.mark_stale_rows(&binding, stale_keys, &own).await,
+            false => writer.delete_stale_rows(&binding, stale_keys, None).await,
+        };
+        match removed {
             Ok(()) => Ok(()),
             Err(TargetError::Transient(cause)) => Err(SinkError::Transient(cause)),
             Err(refused) => {
