@@ -403,6 +403,31 @@ class StoreTests(Fixtures):
         target.assert_same(source)
         assert drifted(relay) == {}
 
+    @pytest.mark.parametrize("on_delete", ["delete", "mark"])
+    def test_merged_shards_lose_only_their_own_rows(self, lab, target, on_delete):
+        source = shop(lab, target, "(1, 1, 'x'), (2, 2, 'x'), (3, 3, 'x')")
+        source.sql("USE shop; CREATE TABLE t2 LIKE t; INSERT INTO t2 SELECT * FROM t; DELETE FROM t WHERE id = 1")
+        merged = {"pattern": r"shop\.t.*", "target": target.name("t"), "key": ["shard", "id"]}
+        added = {"shard": "{table}", "op": "{operation}"}
+        sink = target.subscriptions(mapping=[merged], add_columns=added, on_delete=on_delete, on_truncate="delete")
+        relay = lab.relay(source, sink)
+
+        def wait_until_left(*keys):
+            def operations():
+                rows = target.rows("t").items()
+                return {key: "DELETE" in str(row) for key, row in rows}
+
+            gone = {f"{table}|{key}": True for table in ("t", "t2") for key in (1, 2, 3) if on_delete == "mark"}
+            until(lambda: operations() == gone | dict.fromkeys(keys, False), f"the rows {keys}")
+
+        wait_until_left("t|2", "t|3", "t2|1", "t2|2", "t2|3")
+        source.sql("TRUNCATE shop.t2; INSERT INTO shop.t2 VALUES (2, 0, 'back')")
+        wait_until_left("t|2", "t|3", "t2|2")
+        source.sql("SET sql_log_bin = 0; DELETE FROM shop.t WHERE id = 2")
+        steer(relay, "snapshot", "shop.t")
+        wait_until_left("t|3", "t2|2")
+        assert drifted(relay) == {}
+
     def test_refused_rows(self, lab, target):
         source = shop(lab, target)
         source.sql("ALTER TABLE shop.t MODIFY b LONGTEXT")

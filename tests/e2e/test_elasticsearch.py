@@ -7,7 +7,7 @@ import re
 
 import pytest
 
-from e2e import adapter
+from e2e import adapter, operating
 from e2e.checking import check, relay_of
 from e2e.keyed import (
     DEAD_LETTERS,
@@ -103,6 +103,23 @@ def target(node):
 
 
 class TestElasticsearch(StoreTests, SharedCodeTests):
+    def test_verify_finds_and_repairs_differences(self, lab, target):
+        source = shop(lab, target, ",".join(f"({it}, {it}, 'text')" for it in range(1, 1500)))
+        relay = lab.relay(source, target.subscriptions())
+        assert "1,499 rows, equal" in operating.command(relay, "verify", "copy")
+        index = f"/{target.name('t')}/_doc"
+        target.node.ask("PUT", f"{index}/1", {"id": 1, "a": 1, "b": "TEXT"})
+        target.node.ask("DELETE", f"{index}/2")
+        target.put_row("t", 9999, 1)
+
+        outcome = operating.attempt(relay, "verify", "copy")
+        found = sorted(line.split() for line in outcome.stdout.splitlines()[:-1])
+        name = target.name("t")
+        assert found == [["changed", name, "1", "(b)"], ["extra", name, "9999"], ["missing", name, "2"]]
+        assert outcome.returncode == 1
+        operating.command(relay, "verify", "copy", "--repair")
+        target.assert_same(source)
+
     def test_fields_can_be_searched(self, lab, target):
         source = lab.server()
         source.sql("""

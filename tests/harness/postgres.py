@@ -62,7 +62,8 @@ def _leave_root() -> None:
 class Postgres:
     """It offers TLS with a certificate for localhost that `authority` signed. `USER` needs a password."""
 
-    def __init__(self) -> None:
+    def __init__(self, settings: dict[str, str] | None = None) -> None:
+        self._settings = {**_SETTINGS, **(settings or {})}
         self.directory = Path(tempfile.mkdtemp(prefix="binrelay-", dir=_open_directory()))
         self.log = self.directory / "postgres.log"
         self.port = ports.reserve()
@@ -88,7 +89,7 @@ class Postgres:
         return f"postgres://{USER}:{PASSWORD}@{ports.HOST}:{self.port}/copy"
 
     def start(self) -> None:
-        settings = [f"--{name}={value}" for name, value in {**_SETTINGS, "port": self.port}.items()]
+        settings = [f"--{name}={value}" for name, value in {**self._settings, "port": self.port}.items()]
         command: process.Command = [self._programs / "postgres", "-D", self._data, *settings]
         server = self._process = Process(command, self.log, before_exec=_leave_root)
 
