@@ -6,7 +6,22 @@ import resource
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from perf import canal_port, chart, formats, growth, ingest, kafka, live, readers, report, scan, size, snapshot, sql
+from perf import (
+    canal_port,
+    chart,
+    copies,
+    formats,
+    growth,
+    ingest,
+    kafka,
+    live,
+    readers,
+    report,
+    scan,
+    size,
+    snapshot,
+    sql,
+)
 from perf.report import Comparison
 
 MEASUREMENTS: dict[str, Callable[[int], Iterable[Comparison]]] = {
@@ -22,6 +37,7 @@ MEASUREMENTS: dict[str, Callable[[int], Iterable[Comparison]]] = {
     "sql": sql.measure,
     "snapshot": snapshot.measure,
     "snapshot-size": snapshot.measure_size,
+    "copies": copies.measure,
     "growth": growth.measure,
     "size": size.measure,
 }

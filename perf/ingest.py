@@ -25,6 +25,8 @@ def measure(rounds: int) -> Iterator[Comparison]:
         floor = Comparison(work, "`dd` from the socket", UNIT, is_floor=True)
         with Lab() as lab:
             source = loads.source(lab, load.binlog)
+            # Each run reuses the page cache's memory that the one before has freed, which is much cheaper on a VM.
+            ours(lab, source, load)
             for _ in range(rounds):
                 plain, encrypted = ours(lab, source, load), ours(lab, source, load, tls=True)
                 peer.add(load.megabytes / encrypted, load.megabytes / _theirs(lab, source, load))

@@ -15,6 +15,7 @@ VERSION = "8.4"
 FILE = "binlog.000001"
 # Debezium cannot start from an empty GTID set, so each source has also run this empty transaction.
 SEEN_GTID = "00000000-0000-0000-0000-000000000001:1"
+_BULK_SCRIPT = Path(__file__).with_name("bulk.sql")
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ def _write_bulk(directory: Path) -> None:
     with Lab() as lab:
         server = lab.server(VERSION, options={"innodb-buffer-pool-size": "256M", "innodb-redo-log-capacity": "256M"})
         with server.root.connect() as session:
-            execute(session, Path(__file__).with_name("bulk.sql").read_text())
+            execute(session, _BULK_SCRIPT.read_text())
             for base in range(0, 885_000, 3000):
                 steps = [(base, "ins"), (base + 1000, "ins"), (base + 2000, "ins"), (base, "upd")]
                 execute(session, ";".join(f"SET @base = {first}; EXECUTE {name}" for first, name in steps))
@@ -100,6 +101,9 @@ def source_with_tables(lab: Lab, load: Load) -> Server:
     server = source(lab, load.binlog)
     if load.tables:
         tools.replay(VERSION, tools.mysqlbinlog(VERSION, "--disable-log-bin", "--skip-gtids", load.tables), server.root)
+    else:
+        # Canal asks for them even if the binlog creates them.
+        server.sql("SET sql_log_bin = 0;" + _BULK_SCRIPT.read_text())
     server.sql(f"SET gtid_next = '{SEEN_GTID}'; BEGIN; COMMIT")
     return server
 

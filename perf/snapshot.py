@@ -13,9 +13,10 @@ import pymysql
 from harness import debian, process, programs, tools
 from harness.endpoint import execute
 from harness.lab import Lab
+from harness.mysqld import Options
 from harness.ports import HOST
 from harness.process import Command
-from harness.relay import binary
+from harness.relay import Relay, binary
 from harness.server import Server
 from perf import debezium, loads, rows, usage
 from perf.report import Comparison
@@ -41,7 +42,7 @@ def measure(rounds: int) -> Iterator[Comparison]:
     lag = Comparison("Longest delay of a live change during it", "the goal", "s", 1, is_cost=True)
     thrift = Comparison("Snapshot to debezium-json", "Debezium", "rows/CPU-s", 20)
     with Lab() as lab:
-        source = _sysbench_source(lab, TABLE_ROWS)
+        source = sysbench_source(lab, TABLE_ROWS)
         for _ in range(rounds):
             ours = _seconds(functools.partial(_mirror, memory=memory), source)
             dump.add(ours, _seconds(_mysqldump, source))
@@ -74,8 +75,8 @@ def measure_size(rounds: int) -> Iterator[Comparison]:
         yield memory
 
 
-def _sysbench_source(lab: Lab, table_rows: int) -> Server:
-    source = lab.server(loads.VERSION, options=_OPTIONS)
+def sysbench_source(lab: Lab, table_rows: int, options: Options | None = None) -> Server:
+    source = lab.server(loads.VERSION, options={**_OPTIONS, **(options or {})})
     source.sql("CREATE DATABASE sbtest")
     shape = {"tables": len(TABLES), "table_size": table_rows, "rand_seed": 42, "threads": 2}
     process.run(tools.sysbench(source.root, "sbtest", "prepare", "oltp_write_only", **shape), timeout=_DEADLINE)
@@ -84,7 +85,7 @@ def _sysbench_source(lab: Lab, table_rows: int) -> Server:
 
 
 def _tenfold_source(lab: Lab) -> Server:
-    return _sysbench_source(lab, 10 * TABLE_ROWS)
+    return sysbench_source(lab, 10 * TABLE_ROWS)
 
 
 def _large_rows_source(lab: Lab) -> Server:
@@ -114,14 +115,18 @@ def _mirror(lab: Lab, source: Server, target: Server, memory: Comparison | None 
     sink = {"type": "sql", "url": f"{target.root.url}?ssl-mode=disabled", "mirror": True}
     main, copy = {"url": loads.plain_url(source)}, {"snapshot": "initial", "sink": sink}
     relay = lab.idle_relay({"source": {"main": main}, "subscription": {"copy": copy}})
+    run_until_copied(relay)
+    if memory:
+        memory.add(usage.peak_mebibytes(relay.process.pid), MEBIBYTES_MAX)
+
+
+def run_until_copied(relay: Relay) -> None:
     relay.start()
     while "snapshot copy/sink: done" not in relay.log_text():
         relay.check()
         if "WARN" in (text := relay.log_text()):
             raise RuntimeError(text)
         time.sleep(0.1)
-    if memory:
-        memory.add(usage.peak_mebibytes(relay.process.pid), MEBIBYTES_MAX)
 
 
 def _mirror_with_writer(lab: Lab, source: Server, target: Server, lag: Comparison) -> None:
