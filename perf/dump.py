@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, cast
 
 from harness.endpoint import Endpoint, Position, execute
-from harness.ports import HOST
 from perf import loads
 
 _COM_BINLOG_DUMP = 0x12

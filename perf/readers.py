@@ -55,10 +55,10 @@ def _compare(load: loads.Load, source: Server, relay: Relay, recording: Path, ro
     floor = Comparison(f"{work}, {load.name}", "a bare `sendfile`", "MB/CPU-s", is_floor=True)
     filtered_floor = Comparison(f"{work} with filters, {load.name}", "a bare `send`", "MB/CPU-s", is_floor=True)
 
-    def ours(*arguments: Any, **options: bool) -> float:
+    def ours(*arguments: Any, **options: Any) -> float:
         return 1000 / cost(relay.process.pid, *arguments, **options)
 
-    def theirs(count: int, *arguments: Any, **options: bool) -> float:
+    def theirs(count: int, *arguments: Any, **options: Any) -> float:
         return 1000 / cost(source.process.pid, [source.login] * count, *arguments, **options)
 
     starts, unfiltered = dump.staggered(load.binlog, READERS), [relay.endpoint()] * READERS

@@ -106,7 +106,7 @@ class TestElasticsearch(StoreTests, SharedCodeTests):
     def test_verify_finds_and_repairs_differences(self, lab, target):
         source = shop(lab, target, ",".join(f"({it}, {it}, 'text')" for it in range(1, 1500)))
         relay = lab.relay(source, target.subscriptions())
-        assert "1,499 rows, equal" in operating.command(relay, "verify", "copy")
+        assert "1499 rows, equal" in operating.command(relay, "verify", "copy")
         index = f"/{target.name('t')}/_doc"
         target.node.ask("PUT", f"{index}/1", {"id": 1, "a": 1, "b": "TEXT"})
         target.node.ask("DELETE", f"{index}/2")

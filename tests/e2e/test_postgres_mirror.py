@@ -92,7 +92,8 @@ def test_ddl_that_can_be_translated_copies_nothing(lab, postgres):
     )
     relay = mirror(lab, source, postgres)
     for statements in (
-        r"ALTER TABLE t ADD c INT NOT NULL, ADD d VARCHAR(9) DEFAULT 'it''s \\' AFTER id, ADD e DATE DEFAULT '2020-02-29'",
+        r"ALTER TABLE t ADD c INT NOT NULL, ADD d VARCHAR(9) DEFAULT 'it''s \\' AFTER id,"
+        " ADD e DATE DEFAULT '2020-02-29'",
         "SET binlog_row_image = MINIMAL; INSERT INTO t (id, c) VALUES (0, 1); UPDATE t SET c = 5 WHERE id < 3",
         "ALTER TABLE t CHANGE a c BIGINT, CHANGE c a DECIMAL(12, 2), DROP e, MODIFY b TEXT",
         "ALTER TABLE t DROP PRIMARY KEY, ADD PRIMARY KEY (a, id), DROP INDEX a; UPDATE t SET c = 1",

@@ -42,7 +42,8 @@ def test_each_kind_of_difference_is_found_under_load_and_repaired(lab, copy):
             SET @id = 100 + FLOOR(RAND() * 300);
             UPDATE t SET a = a + 1 WHERE k = 'x' AND id = @id;
             INSERT IGNORE INTO t VALUES ('y', @id, 0, 'new'); INSERT INTO bag VALUES (@id, 'new');
-            UPDATE IGNORE t SET k = 'z' WHERE k = 'y' AND id < @id LIMIT 1; DELETE FROM t WHERE k = 'z' AND id > @id LIMIT 1;
+            UPDATE IGNORE t SET k = 'z' WHERE k = 'y' AND id < @id LIMIT 1;
+            DELETE FROM t WHERE k = 'z' AND id > @id LIMIT 1;
             DELETE FROM bag WHERE a > @id LIMIT 1; DO SLEEP(0.01);
         END WHILE
     """)

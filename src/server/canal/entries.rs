@@ -312,7 +312,7 @@ impl EntryReader {
             Lookup::Hit(chunk, count) => self.source = EntrySource::Cached(chunk, count..count),
             Lookup::Busy(version) => self.awaited = Awaited::OtherClient(version),
             Lookup::Claimed(idle) => {
-                let (changes, encoder) = match idle {
+                let (mut changes, encoder) = match idle {
                     Some((changes, encoder)) => {
                         (changes.attach(Rc::clone(&self.batch_cache)), encoder)
                     }
@@ -323,7 +323,10 @@ impl EntryReader {
                         (changes, Box::new(EntryEncoder::new(subscription)))
                     }
                 };
-                let chunk = (!self.cache.is_only_reader()).then(|| EncodedChunk {
+                // With more threads, the first client would outrun the others and the shared chunks.
+                let is_shared = !self.cache.is_only_reader();
+                changes.stream_mut().set_suspended(is_shared);
+                let chunk = is_shared.then(|| EncodedChunk {
                     start: self.token,
                     end: self.token,
                     revision,

@@ -148,6 +148,11 @@ impl ParallelStream {
         }));
     }
 
+    /// While suspended it starts no segments, and delivers those that it has started.
+    pub fn set_suspended(&mut self, is_suspended: bool) {
+        self.main.segments.is_suspended = is_suspended;
+    }
+
     /// The stream that reads the log. It may be ahead of the consumer.
     pub fn main(&mut self) -> &mut ChangeStream {
         &mut self.main

@@ -40,6 +40,8 @@ impl Segment {
 pub(super) struct SegmentBuilder {
     /// The transactions that lie completely in this range may.
     pub allowed: Range<LogOffset>,
+    /// None does while this is set.
+    pub is_suspended: bool,
     /// The first segment starts only where a batch has this many unread bytes.
     pub backlog_min: u64,
     /// A segment ends with the transaction that takes it to this length.
@@ -77,7 +79,8 @@ impl SegmentBuilder {
         executed: &ExecutedState,
     ) -> bool {
         let at = start.at;
-        if end > self.allowed.end
+        if self.is_suspended
+            || end > self.allowed.end
             || at < self.allowed.start
             || start != ResumeToken::before(at)
             || end.offset.saturating_sub(at.offset) > TXN_LEN_MAX
