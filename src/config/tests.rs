@@ -399,7 +399,17 @@ fn mistakes_in_a_sink_are_explained_without_its_passwords() {
                 sql("oracle://u:hunter2@h", ""),
                 "not for MySQL or PostgreSQL",
             ),
-            (sql("postgres://u:hunter2@h", "mirror = true"), "cannot run"),
+            (
+                sql(
+                    "postgres://u:hunter2@h",
+                    "mirror = true\ntypes = { int = 'int; DROP' }",
+                ),
+                "not a PostgreSQL type",
+            ),
+            (
+                sql("mysql://u@h", "mirror = true\non_delete = 'mark'"),
+                "exactly the source's columns",
+            ),
             (
                 sql("mysql://u:hunter2@h/d", "mirror = true"),
                 "remove the database",
