@@ -151,7 +151,8 @@ def test_it_says_when_retention_overtakes_it(lab):
     server = lab.server()
     server.sql("CREATE DATABASE d; CREATE TABLE d.t (v LONGTEXT)")
     for _ in range(4):
-        server.sql("INSERT INTO d.t VALUES (REPEAT('x', 1000000))")
+        # Too large to be read ahead for other threads.
+        server.sql("INSERT INTO d.t VALUES (REPEAT('x', 2000000))")
         server.rotate()
     relay = lab.relay(server)
     relay.wait_for(server)

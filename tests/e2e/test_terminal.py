@@ -64,7 +64,7 @@ def test_tail_shows_progress_and_clears_it(lab, of):
     total = f"{sum(source.root.logs().values()) / 2**20:.1f} MiB"
     with Terminal("tail", "--no-progress", *inputs) as plain, Terminal("tail", *inputs) as terminal:
         # Nobody reads its output yet, so it stands still.
-        terminal.wait_for(rf"reading \[=* +\] [1-4]?\d%, \d+ KiB of {total}")
+        terminal.wait_for(rf"reading \[=* +\] [1-4]?\d%, \d+ (Ki)?B of {total}")
         start = terminal.child.stdout.read(1_800_000)
         terminal.wait_for(r"\] [5-9]\d%")
         output = start + terminal.child.stdout.read()

@@ -58,6 +58,9 @@ pub(super) fn print(paths: &[PathBuf], job: &mut Job) -> Result<(), Box<dyn Erro
         if job.end.is_passed(&stream) {
             return Ok(());
         }
+        // The input is read further ahead than that.
+        let delivered = stream.token().at;
+        progress.reach(delivered.file as usize, delivered.offset);
         let from = match step? {
             ParallelStep::Pause => continue,
             ParallelStep::Encoded => {
@@ -76,7 +79,6 @@ pub(super) fn print(paths: &[PathBuf], job: &mut Job) -> Result<(), Box<dyn Erro
         };
         match (last_read.take()).unwrap_or_else(|| read_next(paths, &mut input, from)) {
             Ok(Some(batch)) => {
-                progress.reach(input.number as usize, input.scanner.offset());
                 let (name, entries) = (Arc::clone(&input.name), 0..batch.entries().len());
                 (stream.main()).supply(input.number, name, Arc::new(batch), entries);
             }
