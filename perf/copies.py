@@ -19,8 +19,8 @@ from perf import loads, snapshot, usage
 from perf.report import Comparison
 
 UNDONE_TABLES = snapshot.TABLES[:2]
-# Its client cannot log in to MySQL 8 with the default plugin.
-_OLD_LOGIN = "CREATE USER loader IDENTIFIED WITH mysql_native_password BY 'loader'; GRANT ALL ON *.* TO loader"
+# Debian's pgloader cannot read MySQL 8's catalog.
+_VERSION = "5.7"
 _SETTINGS = {"shared_buffers": "1GB", "max_wal_size": "4GB"}
 
 
@@ -30,10 +30,8 @@ def measure(rounds: int) -> Iterator[Comparison]:
     memory = Comparison("Peak memory of an undo of a million rows", "the goal", "MiB", 1, is_cost=True)
     count = len(snapshot.TABLES) * snapshot.TABLE_ROWS
     with Lab() as lab, contextlib.closing(Postgres(_SETTINGS)) as target:
-        source = snapshot.sysbench_source(
-            lab, snapshot.TABLE_ROWS, {"authentication-policy": "mysql_native_password", "mysql-native-password": "ON"}
-        )
-        source.sql(_OLD_LOGIN)
+        source = snapshot.sysbench_source(lab, snapshot.TABLE_ROWS, _VERSION)
+        source.sql("CREATE USER loader IDENTIFIED BY 'loader'; GRANT ALL ON *.* TO loader")
         # The mirror creates no other indexes, so pgloader should not have to either.
         source.sql(";".join(f"DROP INDEX k_{name[-1]} ON sbtest.{name}" for name in snapshot.TABLES))
         for _ in range(rounds):
@@ -45,8 +43,9 @@ def measure(rounds: int) -> Iterator[Comparison]:
             process.run([binary(), "verify", "-c", relay.config_file, "copy"], timeout=3600)
             verify.add(count / (time.monotonic() - start), count / ours)
             loads.discard(relay)
-        yield from (load, verify)
-        memory.add(_undo_mebibytes(source), snapshot.MEBIBYTES_MAX)
+    yield from (load, verify)
+    with Lab() as lab:
+        memory.add(_undo_mebibytes(snapshot.sysbench_source(lab, snapshot.TABLE_ROWS)), snapshot.MEBIBYTES_MAX)
     yield memory
 
 
@@ -74,7 +73,8 @@ def _idle_mirror(lab: Lab, source: Server, target: Postgres) -> Relay:
 def _pgloader(lab: Lab, source: Server, target: Postgres) -> None:
     program = debian.unpack("pgloader", ["pgloader"]) / "bin/pgloader"
     urls = [f"mysql://loader:loader@{HOST}:{source.root.port}/sbtest", f"{target.url}?sslmode=disable"]
-    process.run([program, "--root-dir", lab.directory / "pgloader", *urls], timeout=3600)
+    # It runs out of its default heap.
+    process.run([program, "--dynamic-space-size", "8192", "--root-dir", lab.directory / "pgloader", *urls], timeout=3600)
 
 
 def _undo_mebibytes(source: Server) -> float:

@@ -13,7 +13,6 @@ import pymysql
 from harness import debian, process, programs, tools
 from harness.endpoint import execute
 from harness.lab import Lab
-from harness.mysqld import Options
 from harness.ports import HOST
 from harness.process import Command
 from harness.relay import Relay, binary
@@ -25,7 +24,7 @@ from perf.rows import Row
 TABLES = [f"sbtest{number}" for number in range(1, 5)]
 TABLE_ROWS = 500_000
 MEBIBYTES_MAX = 256
-_OPTIONS = {"innodb-buffer-pool-size": "1G", "innodb-redo-log-capacity": "1G"}
+_OPTIONS = {"innodb-buffer-pool-size": "1G", "loose-innodb-redo-log-capacity": "1G"}
 _DEADLINE = 3600
 # A target that never syncs is written back in bursts, which stall it and all else on that disk for a second or two.
 _MEMORY = Path("/dev/shm")
@@ -75,8 +74,8 @@ def measure_size(rounds: int) -> Iterator[Comparison]:
         yield memory
 
 
-def sysbench_source(lab: Lab, table_rows: int, options: Options | None = None) -> Server:
-    source = lab.server(loads.VERSION, options={**_OPTIONS, **(options or {})})
+def sysbench_source(lab: Lab, table_rows: int, version: str = loads.VERSION) -> Server:
+    source = lab.server(version, options=_OPTIONS)
     source.sql("CREATE DATABASE sbtest")
     shape = {"tables": len(TABLES), "table_size": table_rows, "rand_seed": 42, "threads": 2}
     process.run(tools.sysbench(source.root, "sbtest", "prepare", "oltp_write_only", **shape), timeout=_DEADLINE)
