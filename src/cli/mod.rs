@@ -102,6 +102,9 @@ pub fn main() -> ExitCode {
         Level::WARN
     };
     logging::start(level, log_format);
+    // Freeing a block this large raises glibc's M_MMAP_THRESHOLD and M_TRIM_THRESHOLD. Otherwise it
+    // returns the memory of each batch to the kernel, and the next batch pays for page faults.
+    drop(std::hint::black_box(Vec::<u8>::with_capacity(4 << 20)));
     let outcome = match command {
         Command::Run(args) => run::run(args),
         Command::Check(args) => check::run(args),

@@ -123,6 +123,10 @@ impl ChangeReader {
     }
 
     pub(crate) fn detach(self) -> DetachedChangeReader {
+        // The stream has the batch, and may continue on a core that cannot release it from this one.
+        if let Some(catch_up) = &self.log_reader.catch_up {
+            catch_up.release_last_batch(&self.log_reader.batch_cache);
+        }
         DetachedChangeReader {
             place: (
                 self.log_reader.file,
