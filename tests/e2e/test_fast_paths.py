@@ -24,7 +24,7 @@ _server_ids = itertools.count(9000)
 
 def add_backlog(source, count=600):
     """About 24 MB, which is more than the sockets of a stalled client hold."""
-    insert = "INSERT INTO shop.orders (note) VALUES (REPEAT(MD5({}), 1250))"
+    insert = "INSERT INTO shop.orders (note) VALUES (REPEAT(SHA2({}, 256), 625))"
     with source.root.connect() as session:
         for number in range(count):
             execute(session, insert.format(number))

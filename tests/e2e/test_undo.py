@@ -47,7 +47,7 @@ def test_a_mass_change_of_every_type_is_taken_back(lab, version):
         USE shop; CREATE TABLE large (id INT AUTO_INCREMENT PRIMARY KEY, a VARCHAR(40), twice INT AS (LENGTH(a) * 2),
             changed TIMESTAMP(6) DEFAULT NOW(6) ON UPDATE NOW(6));
         SET sql_mode = 'NO_AUTO_VALUE_ON_ZERO';
-        INSERT INTO large (id, a) SELECT n - 1, MD5(n) FROM {snapshots.numbers(6000)};
+        INSERT INTO large (id, a) SELECT n - 1, LEFT(SHA2(n, 256), 32) FROM {snapshots.numbers(6000)};
         CREATE TABLE alike (a VARCHAR(5)); INSERT INTO alike VALUES ('a'), ('A'), ('a ')
     """)
     before, start = state(source), source.position()
