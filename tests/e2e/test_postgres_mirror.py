@@ -1,15 +1,17 @@
 """A PostgreSQL mirror makes its own tables, and keeps them equal to the source's through any DDL."""
 
+import contextlib
 import itertools
 import os
 import random
 import re
 
+import pymysql
 import pytest
 
 from e2e import operating, snapshots, table_rows
 from e2e.postgres_rows import assert_same, stable_name, wait_until_settled
-from e2e.random_ddl import DATABASES, Author
+from e2e.random_ddl import DATABASES, Author, quote
 from e2e.sql_copies import shop
 from e2e.sql_targets import drifted, run_case
 from e2e.test_schema_random import accepted_statements, quoted
@@ -44,6 +46,24 @@ def test_every_type(lab, postgres, version, way):
     assert "equal" in operating.command(relay, "verify", "copy")
 
 
+class AuthorWithoutNul(Author):
+    """Deletes the rows whose zero bytes a statement may turn into text, which PostgreSQL refuses."""
+
+    def __init__(self, connection, *arguments):
+        super().__init__(*arguments)
+        self._connection = connection
+
+    def statement(self, tables):
+        statement = super().statement(tables)
+        for table, columns in tables.items():
+            if table in statement and re.search("MODIFY|CHANGE", statement):
+                named = [quote(it) for it in columns if quote(it).lower() in statement.lower()]
+                with contextlib.suppress(pymysql.Error):
+                    zeros = " OR ".join(f"INSTR(CAST({it} AS BINARY), X'00')" for it in named)
+                    execute(self._connection, f"DELETE FROM {table} WHERE {zeros or 0}")
+        return statement
+
+
 @matrix(["8.4", "mariadb"], version=VERSIONS)
 def test_random_ddl_on_tables_with_rows_and_kills(lab, postgres, version):
     source, chance, rows = lab.server(version), random.Random(f"{SEED} {version}"), 0
@@ -53,7 +73,8 @@ def test_random_ddl_on_tables_with_rows_and_kills(lab, postgres, version):
         execute(connection, "SET time_zone = '+00:00'")
         if source.is_mariadb:
             execute(connection, "SET system_versioning_alter_history = KEEP")
-        statements, before = accepted_statements(connection, Author(chance, version, version == MARIADB)), {}
+        author = AuthorWithoutNul(connection, chance, version, version == MARIADB)
+        statements, before = accepted_statements(connection, author), {}
         for step, (statement, tables) in enumerate(itertools.islice(statements, STEPS), 1):
             print(f"{statement};")
             for name, columns in sorted(tables.items()):

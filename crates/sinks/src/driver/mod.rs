@@ -218,7 +218,11 @@ impl<S: Sink> Driver<'_, S> {
         drop(waiting);
         self.attempt.overrides_target = cursor.overrides(in_target).await;
         let start = match in_target.filter(|_| !self.attempt.overrides_target) {
-            Some(in_target) => in_target,
+            Some(in_target) => {
+                // After a crash the cursor may be behind, and no later batch may come to move it.
+                cursor.confirm(in_target);
+                in_target
+            }
             None => in_relay?,
         };
         let (filter, index) = &context.filter;

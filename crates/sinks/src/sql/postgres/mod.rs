@@ -328,6 +328,9 @@ impl From<Error> for TargetError {
             ("08" | "40" | "53" | "57" | "58", _) | (_, "55P03" | "25006") => {
                 Self::Transient(message)
             }
+            (_, "22021") if message.ends_with("0x00") => Self::Refused(format!(
+                "{message} (text with a NUL character needs a bytea column, which a mirror gets from `types`)"
+            )),
             // Invalid values, constraints, view checks, size limits and a trigger's RAISE.
             ("22" | "23" | "44" | "54", _) | (_, "P0001") => Self::Refused(message),
             _ => Self::Other(0, message),
