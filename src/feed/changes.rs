@@ -55,6 +55,8 @@ pub(crate) enum WaitCondition {
     /// A table schema, which was missing at this version of the log's watch.
     Schema(u64),
     EventsBeyond(LogOffset),
+    /// The snapshot queue holds the reader's position, for an entry that is being made.
+    SnapshotEntry,
 }
 
 struct ReaderState {
@@ -277,7 +279,7 @@ impl ChangeReader {
     pub(crate) fn wait_condition(&self) -> WaitCondition {
         match self.state.awaited_schema {
             Some(version) => WaitCondition::Schema(version),
-            None if self.state.is_held => WaitCondition::EventsBeyond(NOW),
+            None if self.state.is_held => WaitCondition::SnapshotEntry,
             None => WaitCondition::EventsBeyond(self.log_reader.position()),
         }
     }
@@ -313,6 +315,7 @@ impl WaitCondition {
                 runtime::select(changed, batch_cache.wait_for_wake()).await;
             }
             Self::EventsBeyond(position) => batch_cache.wait_beyond(position).await,
+            Self::SnapshotEntry => batch_cache.wait_beyond(NOW).await,
         }
     }
 }

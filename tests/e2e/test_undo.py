@@ -24,7 +24,9 @@ def apply(source, outcome):
 
 def state(source):
     contents = tables(source)
-    return contents, source.sql(f"CHECKSUM TABLE {', '.join(sorted(contents))}")
+    # MySQL 5.7's checksum of a JSON value includes its address in memory.
+    summed = sorted(it for it in contents if source.version != "5.7" or not it.startswith("shop.docs"))
+    return contents, dict(source.sql(f"CHECKSUM TABLE {', '.join(summed)}"))
 
 
 def followed(lab, source):

@@ -83,13 +83,14 @@ def test_no_type_gives_a_false_alarm(lab, version):
     run_case(source, "types")
     relay = mirror(lab, source, target)
     assert_mirrored(relay, source, target)
-    source.rotate()
-    assert sum(it["source_rows"] for it in verify(relay)["targets"]) > 20
-
     relay.stop()
     assert verify(relay)["equal"]
     source.sql("DELETE FROM shop.ints LIMIT 1")
     assert "the relay is not running" in operating.refusal(relay, "verify", "copy")
+
+    relay.start()
+    source.rotate()
+    assert sum(it["source_rows"] for it in verify(relay)["targets"]) > 20
 
 
 @matrix(["8.4-MINIMAL"], version=VERSIONS, image=("FULL", "MINIMAL"))

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use binlog::position::LogOffset;
 use binlog::table::TableName;
+use cdc::change::rules::{ChangeRules, OnUnknownTable};
 use cdc::change::{ResumeToken, StreamConfig};
 use cdc::filter::{Matcher, TableFilter};
 use sinks::SinkError;
@@ -117,7 +118,12 @@ impl Subject<'_> {
             Verifier::new((&subscription.name, self.sink, zone), stream, &host, state)?;
         let config = StreamConfig {
             tables: [(Matcher::new(filter), 0)].into_iter().collect(),
-            rules: Arc::clone(&subscription.changes),
+            // This log has no history, so DDL at its start may leave earlier rows without columns.
+            // The snapshot reads such a table only once they are known.
+            rules: Arc::new(ChangeRules {
+                on_unknown_table: OnUnknownTable::Skip,
+                ..ChangeRules::clone(&subscription.changes)
+            }),
             needs: Verifier::NEEDS,
             schemas: relay.schemas.clone(),
             advances_schemas: false,

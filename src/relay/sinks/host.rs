@@ -215,7 +215,7 @@ where
             Ok(ChangeStep::Pause) => Ok(SourceStep::Pause),
             Ok(ChangeStep::Idle) => Ok(match reader.wait_condition() {
                 WaitCondition::Schema(_) => SourceStep::AwaitingSchema,
-                WaitCondition::EventsBeyond(_) => SourceStep::AtEnd,
+                WaitCondition::EventsBeyond(_) | WaitCondition::SnapshotEntry => SourceStep::AtEnd,
             }),
             Err(ChangeError::Store(error)) => Err(error.into()),
             Err(ChangeError::Stopped(error)) => Err(error.into()),
