@@ -74,7 +74,9 @@ def _pgloader(lab: Lab, source: Server, target: Postgres) -> None:
     program = debian.unpack("pgloader", ["pgloader"]) / "bin/pgloader"
     urls = [f"mysql://loader:loader@{HOST}:{source.root.port}/sbtest", f"{target.url}?sslmode=disable"]
     # It runs out of its default heap.
-    process.run([program, "--dynamic-space-size", "8192", "--root-dir", lab.directory / "pgloader", *urls], timeout=3600)
+    process.run(
+        [program, "--dynamic-space-size", "8192", "--root-dir", lab.directory / "pgloader", *urls], timeout=3600
+    )
 
 
 def _undo_mebibytes(source: Server) -> float:
