@@ -93,9 +93,10 @@ def _live(lab: Lab, source: Server, rounds: int) -> Iterator[Comparison]:
             relay = loads.relay(lab, source)
             getattr(driver, side).append(live.run(source, [relay.endpoint()] * READERS, relay, count=2000).relay_cpu)
             if side == "ours":
-                crowd, one = (
+                # The crowd comes last, since its departure costs time too.
+                one, crowd = (
                     live.run(source, [relay.endpoint()] * count, relay, count=2 * SLOW_RATE, rate=SLOW_RATE)
-                    for count in (SUBSCRIBERS, 1)
+                    for count in (1, SUBSCRIBERS)
                 )
                 many.add(crowd.relay_cpu / SUBSCRIBERS, one.relay_cpu)
             loads.discard(relay)

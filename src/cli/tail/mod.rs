@@ -24,8 +24,9 @@ use cdc::schema::SchemaHistory;
 pub(super) use self::args::{Args, Input};
 pub(super) use self::bounds::End;
 pub(super) use self::live::{position_of, reach};
-pub(super) use self::output::{ChangeOutput, Fallible, WriteError};
-pub(super) use self::stored::StoredLog;
+pub(super) use self::output::{ChangeOutput, Fallible};
+#[cfg(feature = "sql")]
+pub(super) use self::{output::WriteError, stored::StoredLog};
 use super::Outcome;
 use crate::feed::StartPosition;
 

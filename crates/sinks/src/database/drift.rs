@@ -22,6 +22,7 @@ use cdc::schema::table::{ColumnSchema, TableSchema};
 use cdc::sql::lexer::{Lexer, Token};
 use cdc::sql::{self, Action, ObjectKind, ObjectName};
 
+#[cfg(feature = "sql")]
 pub(crate) use self::cascade::positions;
 pub use self::cascade::{Cascade, CascadeLink, declared_parent};
 use crate::full_name;
