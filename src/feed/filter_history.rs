@@ -101,16 +101,7 @@ impl FilterHistory {
         };
         let spans = match earlier {
             Some((number, until)) if may_have_begun(until) => {
-                vec![
-                    (first, number),
-                    (
-                        LogOffset {
-                            offset: first.offset + 1,
-                            ..first
-                        },
-                        current,
-                    ),
-                ]
+                vec![(first, number), (first.just_after(), current)]
             }
             _ => vec![(first, current)],
         };

@@ -194,10 +194,7 @@ impl LogWindow {
     }
 
     fn changes(&self, statement: &StatementChange, at: LogOffset, name: &TableName) -> bool {
-        let after = LogOffset {
-            offset: at.offset + 1,
-            ..at
-        };
+        let after = at.just_after();
         let is_named = || {
             let (database, table) = (statement.database.clone(), statement.table.clone());
             let written = TableName { database, table };

@@ -11,3 +11,13 @@ pub struct LogOffset {
     /// The offset in that file.
     pub offset: u64,
 }
+
+impl LogOffset {
+    /// One byte on: the first position at which the statement that starts here has taken effect.
+    pub fn just_after(self) -> Self {
+        Self {
+            offset: self.offset + 1,
+            ..self
+        }
+    }
+}

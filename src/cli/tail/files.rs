@@ -58,7 +58,7 @@ pub(super) fn print(paths: &[PathBuf], job: &mut Job) -> Result<(), Box<dyn Erro
         if job.end.is_passed(&stream) {
             return Ok(());
         }
-        // The input is read further ahead than that.
+        // Progress follows the output, since the input is read ahead of it.
         let delivered = stream.token().at;
         progress.reach(delivered.file as usize, delivered.offset);
         let from = match step? {

@@ -105,10 +105,7 @@ impl Hazards {
     /// For DDL, and for changes that were logged as statements.
     pub(super) fn add_later_statement(&mut self, change: &Change<'_>, statement: &StatementChange) {
         let drifts = (self.detector).of_statement(change, statement, self.tables.iter());
-        let named = TableName {
-            database: statement.database.clone(),
-            table: statement.table.clone(),
-        };
+        let named = statement.table_name();
         for name in drifts.iter().map(|it| &it.table).chain([&named]) {
             if self.tables.contains(name) {
                 let (table, sql) = (full_name(name), statement.bare_sql());

@@ -137,14 +137,14 @@ impl SnapshotPlan {
             && let Some(at) = schemas.next_change_from(self.at).filter(|at| *at < to)
         {
             self.follow_statement(schemas, at);
-            self.at = after(at);
+            self.at = at.just_after();
         }
         self.at = self.at.max(to);
     }
 
     fn follow_statement(&mut self, schemas: &SchemaHistory, at: LogOffset) {
         let changes = schemas.changes_at(at);
-        let exists = |name: &TableName| schemas.exists_at(after(at), name);
+        let exists = |name: &TableName| schemas.exists_at(at.just_after(), name);
         let mut vacated = Vec::new();
         for change in &changes {
             let name = &change.name;
@@ -221,13 +221,6 @@ impl SnapshotPlan {
     }
 }
 
-fn after(at: LogOffset) -> LogOffset {
-    LogOffset {
-        offset: at.offset + 1,
-        ..at
-    }
-}
-
 /// The tables between which the statement at `at` has moved a partition's rows, if it has.
 fn exchange_partners(
     schemas: &SchemaHistory,
@@ -239,7 +232,7 @@ fn exchange_partners(
         return Vec::new();
     };
     let related = altered.table.iter().flat_map(|it| &it.former_names);
-    let exchanged = related.filter(|it| schemas.span(after(at), it).start == after(at));
+    let exchanged = related.filter(|it| schemas.span(at.just_after(), it).start == at.just_after());
     let mut names = Vec::from_iter(changes.iter().map(|it| &it.name).chain(exchanged).cloned());
     names.sort();
     names.dedup();

@@ -182,10 +182,7 @@ fn classify<'a>(
     seen: impl Iterator<Item = &'a TableName>,
 ) -> Vec<Drift> {
     let text = text.as_bytes();
-    let after = LogOffset {
-        offset: at.offset + 1,
-        ..at
-    };
+    let after = at.just_after();
     let tokens: Vec<_> = Lexer::new(text, dialect).collect();
     let has_sequence = |firsts: &[&str], second: &str| {
         (tokens.windows(2)).any(|it| it[0].is_any(firsts) && it[1].is(second))
@@ -293,13 +290,7 @@ fn classify<'a>(
 
 /// Row events use the name as the server stores it, but a statement may use another case.
 fn stored_name(schemas: &SchemaHistory, at: LogOffset, name: &ObjectName) -> TableName {
-    let (name, after) = (
-        TableName::from(name),
-        LogOffset {
-            offset: at.offset + 1,
-            ..at
-        },
-    );
+    let (name, after) = (TableName::from(name), at.just_after());
     let known = (schemas.table_at(at, &name)).or_else(|| schemas.table_at(after, &name));
     known.map_or(name, |known| known.name.clone())
 }

@@ -243,8 +243,8 @@ impl DumpSession {
         (self.sent_until, self.quiet_since) = (self.sent_until.max(self.file.at(offset)), time);
     }
 
-    /// Whether the client ignores surplus heartbeats. Others than replicas may take one to mean that
-    /// they have caught up, or fail on it.
+    /// Whether the client ignores surplus heartbeats. A client that is not a replica may take one to
+    /// mean that it has caught up, or fail on it.
     pub(super) fn takes_padding(&self) -> bool {
         self.client.replica_id.is_some() && self.client.heartbeat_period.is_some()
     }

@@ -430,10 +430,7 @@ impl StatementBuilder<'_> {
             return table;
         }
         // Just after the statement, which may have given the table this name.
-        let after = LogOffset {
-            offset: self.at.offset + 1,
-            ..self.at
-        };
+        let after = self.at.just_after();
         let later = self.config.schemas.future_of(after, &table.name);
         let rules = self.config.rules.columns.of(&table, &later);
         if rules.is_empty() {

@@ -127,6 +127,14 @@ impl From<Operation> for CanalEventType {
 }
 
 impl StatementChange {
+    /// Its `database` and `table`, in the statement's own letter case.
+    pub fn table_name(&self) -> TableName {
+        TableName {
+            database: self.database.clone(),
+            table: self.table.clone(),
+        }
+    }
+
     pub(super) fn new(role: StatementRole, event_type: CanalEventType, sql: String) -> Self {
         Self {
             role,

@@ -236,10 +236,7 @@ impl DdlApplier<'_> {
     }
 
     fn after(&self) -> LogOffset {
-        LogOffset {
-            offset: self.at.offset + 1,
-            ..self.at
-        }
+        self.at.just_after()
     }
 
     fn set(&mut self, name: &TableName, state: TableState) {

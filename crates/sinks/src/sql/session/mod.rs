@@ -309,10 +309,7 @@ impl SqlSession {
             if (context.settings).is_ignored(&statement.database, &statement.table) {
                 return Ok(());
             }
-            let named = TableName {
-                database: statement.database.clone(),
-                table: statement.table.clone(),
-            };
+            let named = statement.table_name();
             let stored = context.schemas.table_at(change.token.at, &named);
             let source = stored.as_ref().map_or(&named, |it| &it.name);
             let name = context.truncate_target(change, source)?;

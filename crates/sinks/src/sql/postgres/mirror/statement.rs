@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 use std::rc::Rc;
 
-use binlog::position::LogOffset;
 use binlog::table::TableName;
 use cdc::change::Change;
 use cdc::change::statement::{CanalEventType, StatementChange, StatementRole};
@@ -30,13 +29,7 @@ impl PostgresMirror {
         (statement, drifts): (&StatementChange, &[Drift]),
     ) -> Result<(), SinkError> {
         let (context, at) = (Rc::clone(&self.context), offset_of(change));
-        let (schemas, after) = (
-            &context.schemas,
-            LogOffset {
-                offset: at.offset + 1,
-                ..at
-            },
-        );
+        let (schemas, after) = (&context.schemas, at.just_after());
         self.triggers = None;
         let drifts = Vec::from_iter(drifts.iter().filter(|it| context.passes(&it.table)));
         for Drift { table, kind } in &drifts {
@@ -50,10 +43,7 @@ impl PostgresMirror {
         moves.retain(|(from, to)| schemas.exists_at(at, from) || schemas.exists_at(after, to));
         self.rename(target, change, &moves).await?;
 
-        let named = TableName {
-            database: statement.database.clone(),
-            table: statement.table.clone(),
-        };
+        let named = statement.table_name();
         let names = (statement.tables.iter().map(|it| &it.name))
             .chain(moves.iter().map(|(_, to)| to))
             .chain((statement.role == StatementRole::Index).then_some(&named));
@@ -165,19 +155,19 @@ impl PostgresMirror {
             } else if let Some(table) = self.describe(target, from).await? {
                 let is_outdated =
                     self.unmark(target, from).await? || separate((added, from), (added, to));
-                let parked = format!("{}_{number}", context.helper_table("renaming").table);
+                let temporary = format!("{}_{number}", context.helper_table("renaming").table);
                 run(
                     target,
                     change,
                     &format!(
-                        "ALTER TABLE {} RENAME TO {parked}",
+                        "ALTER TABLE {} RENAME TO {temporary}",
                         quote_table(&table.name)
                     ),
                 )
                 .await?;
                 moved.push((
                     QualifiedName {
-                        table: parked,
+                        table: temporary,
                         ..table.name
                     },
                     to,
@@ -197,25 +187,28 @@ impl PostgresMirror {
                 .await?;
             }
         }
-        for (mut parked, to, is_outdated) in moved {
+        for (mut temporary, to, is_outdated) in moved {
             let name = settings.target_of(&settings.database.fallback, to);
-            if name.schema != parked.schema {
+            if name.schema != temporary.schema {
                 super::alter::create_schema(target, &name).await?;
                 let schema = quote(name.schema.as_deref().unwrap_or_default());
                 run(
                     target,
                     change,
-                    &format!("ALTER TABLE {} SET SCHEMA {schema}", quote_table(&parked)),
+                    &format!(
+                        "ALTER TABLE {} SET SCHEMA {schema}",
+                        quote_table(&temporary)
+                    ),
                 )
                 .await?;
-                parked.schema.clone_from(&name.schema);
+                temporary.schema.clone_from(&name.schema);
             }
             run(
                 target,
                 change,
                 &format!(
                     "ALTER TABLE {} RENAME TO {}",
-                    quote_table(&parked),
+                    quote_table(&temporary),
                     quote(&name.table)
                 ),
             )
