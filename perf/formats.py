@@ -18,13 +18,14 @@ CANAL_GOALS = {"oltp": 15, "bulk": 8}
 def measure_encoding(rounds: int) -> Iterator[Comparison]:
     for load, name in itertools.product(loads.both(), ("canal-json", "debezium-json", "canal-protobuf")):
         work, count = f"`tail` to {name}, {load.name}", len(rows.of(load))
-        earlier = Comparison(work, released.NAME, UNIT, 2)
+        earlier = Comparison(f"{work}, on one core", released.NAME, UNIT, 2)
         cores = Comparison(f"{work}, on two cores", "on one", "rows/s", 1.6)
         floor = Comparison(work, "`cksum` of the log", UNIT, is_floor=True)
         arguments: Command = ["tail", "--format", name, *load.files]
         ours: Command = [binary(), *arguments]
         for _ in range(rounds):
-            earlier.add(count / usage.cpu_of(ours), count / usage.cpu_of([released.binary(), *arguments]))
+            both: list[Command] = [ours, [released.binary(), *arguments]]
+            earlier.add(*(count / usage.cpu_of(usage.on_cores(command, 1)) for command in both))
             cores.add(count / usage.seconds_of(ours, 2), count / usage.seconds_of(ours, 1))
             floor.add(earlier.ours[-1], count / usage.cpu_of(["cksum", *load.files]))
         yield from (earlier, cores, floor) if name == "canal-json" else (earlier, cores)

@@ -36,9 +36,14 @@ def cpu_of(command: Command, stdin: int | None = None) -> float:
 
 def seconds_of(command: Command, cores: int) -> float:
     """The time that a command takes on so many cores."""
-    allowed, start = sorted(os.sched_getaffinity(0))[:cores], time.monotonic()
-    cpu_of(["taskset", "--cpu-list", ",".join(map(str, allowed)), *command])
+    start = time.monotonic()
+    cpu_of(on_cores(command, cores))
     return time.monotonic() - start
+
+
+def on_cores(command: Command, count: int) -> Command:
+    allowed = sorted(os.sched_getaffinity(0))[:count]
+    return ["taskset", "--cpu-list", ",".join(map(str, allowed)), *command]
 
 
 def peak_mebibytes(pid: int) -> float:

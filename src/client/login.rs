@@ -34,9 +34,9 @@ pub(super) async fn log_in(
             ssl_mode,
             ..url.clone()
         };
-        let session = runtime::spawn_blocking(move || tls::client_session(&url)).await;
-        let session = session.map_err(ClientError::Tls)?;
-        wire.start_tls(session).await.map_err(ClientError::Tls)?;
+        let handshake = runtime::spawn_blocking(move || tls::client_handshake(&url)).await;
+        let handshake = handshake.map_err(ClientError::Tls)?;
+        wire.start_tls(handshake).await.map_err(ClientError::Tls)?;
     } else if !matches!(ssl_mode, SslMode::Disabled | SslMode::Preferred) {
         return Err(ClientError::Unsupported(
             "the server does not offer TLS; give it a certificate, or remove ssl-mode \

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use binlog::gtid::GtidSet;
 use cdc::protocol::mysql::ProtocolError;
-use cdc::protocol::mysql::dump::{DumpDecoder, DumpItem, DumpRequest};
+use cdc::protocol::mysql::dump::{DumpDecoder, DumpItem, DumpRequest, INPUT_ROOM_MIN};
 use cdc::protocol::mysql::reply::{Row, ServerError};
 use serde::{Deserialize, Serialize};
 
@@ -133,7 +133,8 @@ impl BinlogStream {
             let before = self.wire.input.len();
             within(self.silence_max, async { Ok(self.wire.fill().await?) }).await?;
             let input = &self.wire.input;
-            let is_drained = input.len() < input.capacity();
+            // Decrypting leaves some room even after a read that filled the buffer.
+            let is_drained = input.capacity() - input.len() >= INPUT_ROOM_MIN;
             let now = Instant::now();
             self.pace.note(input.len() - before, is_drained, now);
             // On epoll, reads never wait while the server is faster.

@@ -6,6 +6,7 @@ use bytes::BytesMut;
 use cdc::protocol::mysql::packet;
 
 use crate::runtime::Socket;
+use crate::runtime::tls::Handshake;
 
 pub(crate) struct PacketStream {
     pub socket: Socket,
@@ -64,8 +65,8 @@ impl PacketStream {
         self.flush().await
     }
 
-    pub(crate) async fn start_tls(&mut self, session: rustls::Connection) -> io::Result<()> {
+    pub(crate) async fn start_tls(&mut self, handshake: Handshake) -> io::Result<()> {
         // A client's first TLS record can arrive in the same read as its request for TLS.
-        self.socket.start_tls(session, self.input.split()).await
+        self.socket.start_tls(handshake, self.input.split()).await
     }
 }

@@ -3,7 +3,7 @@
 //! Dropping an unfinished read or write loses bytes, so the connection must end with it.
 
 use std::fs::File;
-use std::io::{self, BufRead, IoSlice, Write};
+use std::io::{self, IoSlice};
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::Arc;
@@ -18,6 +18,7 @@ use rustix::io::Errno;
 use rustix::net::SendFlags;
 
 use super::BlockingPool;
+use super::tls::{Handshake, RecordLayer};
 
 /// An address that drops packets must leave time for the next. One lost SYN takes a second.
 const ADDRESS_TIME_MAX: Duration = Duration::from_millis(1500);
@@ -29,7 +30,7 @@ const TLS_STEP_LEN: usize = 64 << 10;
 pub(crate) struct Socket {
     reader: Option<TcpOwnedReadHalf>,
     writer: Writer,
-    tls: Option<Box<Tls>>,
+    tls: Option<Box<RecordLayer>>,
 }
 
 struct Writer {
@@ -49,15 +50,10 @@ struct Output {
     unsent: Vec<u8>,
 }
 
-struct Tls {
-    session: rustls::Connection,
-    received: BytesMut,
-}
-
 /// The sending side of a [`Socket`], for a thread that must not wait.
 pub(crate) struct LentSocket {
     output: Output,
-    tls: Option<Box<Tls>>,
+    tls: Option<Box<RecordLayer>>,
     has_failed: bool,
     _open: Arc<OwnedFd>,
 }
@@ -66,11 +62,19 @@ impl LentSocket {
     /// Takes all of `bytes`. Returns false if some are left for the socket's owner to send, or if
     /// the connection has failed.
     pub(crate) fn send(&mut self, bytes: &[u8]) -> bool {
-        let taken = match &mut self.tls {
-            Some(tls) => tls.encrypt(bytes, &mut self.output),
-            None => self.output.write_all(bytes),
-        };
-        self.has_failed |= taken.is_err();
+        let output = &mut self.output;
+        match &mut self.tls {
+            Some(tls) => {
+                self.has_failed |= tls.encrypt(bytes, &mut output.unsent).is_err();
+                let sent = output.send_now(&[IoSlice::new(&output.unsent)]);
+                output.unsent.drain(..sent);
+            }
+            None if output.unsent.is_empty() => {
+                let sent = output.send_now(&[IoSlice::new(bytes)]);
+                output.unsent.extend_from_slice(&bytes[sent..]);
+            }
+            None => output.unsent.extend_from_slice(bytes),
+        }
         !self.has_failed && self.output.unsent.is_empty()
     }
 }
@@ -130,27 +134,23 @@ impl Socket {
 
     /// As MySQL and Java spell it.
     pub(crate) fn tls_version(&self) -> Option<&'static str> {
-        match self.tls.as_ref()?.session.protocol_version()? {
-            rustls::ProtocolVersion::TLSv1_2 => Some("TLSv1.2"),
-            _ => Some("TLSv1.3"),
-        }
+        (self.tls.as_ref()).map(|tls| if tls.is_tls13 { "TLSv1.3" } else { "TLSv1.2" })
     }
 
     /// Performs the TLS handshake. `received` is the part of it that was already read.
     pub(crate) async fn start_tls(
         &mut self,
-        mut session: rustls::Connection,
-        received: BytesMut,
+        mut handshake: Handshake,
+        mut received: BytesMut,
     ) -> io::Result<()> {
-        session.set_buffer_limit(None);
-        let tls = self.tls.insert(Box::new(Tls { session, received }));
         loop {
-            tls.encrypt(&[], &mut self.writer.output)?;
+            let is_done = handshake.advance(&mut received, &mut self.writer.output.unsent)?;
             self.writer.flush().await?;
-            if !tls.session.is_handshaking() {
+            if is_done {
+                self.tls = Some(Box::new(handshake.finish(&received)?));
                 return Ok(());
             }
-            if !tls.receive(&mut self.reader, READ_LEN_MIN).await? {
+            if read_plain(&mut self.reader, &mut received).await? == 0 {
                 return Err(io::ErrorKind::UnexpectedEof.into());
             }
         }
@@ -162,37 +162,23 @@ impl Socket {
         let Some(tls) = &mut self.tls else {
             return read_plain(&mut self.reader, buffer).await;
         };
-        buffer.reserve(READ_LEN_MIN);
         let start = buffer.len();
-        let room = buffer.capacity() - start;
-        loop {
-            let mut plain = tls.session.reader();
-            match plain.fill_buf() {
-                Ok([]) => return Ok(buffer.len() - start),
-                Ok(chunk) => {
-                    let len = chunk.len().min(buffer.capacity() - buffer.len());
-                    buffer.extend_from_slice(&chunk[..len]);
-                    plain.consume(len);
-                    if buffer.len() == buffer.capacity() {
-                        return Ok(room);
-                    }
-                }
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                    let would_wait = tls.received.is_empty() && buffer.len() > start;
-                    if would_wait || !tls.receive(&mut self.reader, room).await? {
-                        return Ok(buffer.len() - start);
-                    }
-                }
-                Err(error) => return Err(error),
+        while buffer.len() == start && !tls.is_closed {
+            let has_record = tls.take_pending(buffer)?;
+            if !has_record && read_plain(&mut self.reader, buffer).await? == 0 {
+                buffer.truncate(start);
+                break;
             }
+            tls.decrypt(buffer, start)?;
         }
+        Ok(buffer.len() - start)
     }
 
     /// Sends all of `buffer` and leaves it empty, with its capacity.
     pub(crate) async fn write(&mut self, buffer: &mut Vec<u8>) -> io::Result<()> {
         self.writer.flush().await?;
         match &mut self.tls {
-            Some(tls) => tls.encrypt_and_send(&mut self.writer, buffer).await?,
+            Some(tls) => self.writer.write_encrypted(tls, buffer).await?,
             None => write_plain(&mut self.writer, buffer).await?,
         }
         buffer.clear();
@@ -275,7 +261,7 @@ impl Socket {
             sent -= done;
             match &mut self.tls {
                 _ if piece.is_empty() => {}
-                Some(tls) => tls.encrypt_and_send(&mut self.writer, &piece).await?,
+                Some(tls) => self.writer.write_encrypted(tls, &piece).await?,
                 None => _ = self.writer.half.write_all(piece).await.0?,
             }
         }
@@ -306,45 +292,6 @@ impl ReadHalf {
     /// As [`Socket::read`].
     pub(crate) async fn read(&mut self, buffer: &mut BytesMut) -> io::Result<usize> {
         read_plain(&mut self.0, buffer).await
-    }
-}
-
-impl Tls {
-    /// Gives the session more of the peer's bytes; false if there will be none.
-    async fn receive(
-        &mut self,
-        reader: &mut Option<TcpOwnedReadHalf>,
-        read_len: usize,
-    ) -> io::Result<bool> {
-        if self.received.is_empty() {
-            self.received.reserve(read_len);
-            if read_plain(reader, &mut self.received).await? == 0 {
-                return Ok(false);
-            }
-        }
-        let used = self.session.read_tls(&mut &self.received[..])?;
-        bytes::Buf::advance(&mut self.received, used);
-        self.session
-            .process_new_packets()
-            .map_err(io::Error::other)?;
-        Ok(used > 0)
-    }
-
-    async fn encrypt_and_send(&mut self, writer: &mut Writer, plain: &[u8]) -> io::Result<()> {
-        for step in plain.chunks(TLS_STEP_LEN) {
-            self.encrypt(step, &mut writer.output)?;
-            writer.flush().await?;
-        }
-        Ok(())
-    }
-
-    /// The kernel reads the records from the buffers in which they were encrypted.
-    fn encrypt(&mut self, plain: &[u8], output: &mut Output) -> io::Result<()> {
-        self.session.writer().write_all(plain)?;
-        while self.session.wants_write() {
-            self.session.write_tls(output)?;
-        }
-        Ok(())
     }
 }
 
@@ -387,6 +334,17 @@ async fn write_from(
 }
 
 impl Writer {
+    async fn write_encrypted(&mut self, tls: &mut RecordLayer, plain: &[u8]) -> io::Result<()> {
+        for step in plain.chunks(TLS_STEP_LEN) {
+            let output = &mut self.output;
+            tls.encrypt(step, &mut output.unsent)?;
+            let sent = output.send_now(&[IoSlice::new(&output.unsent)]);
+            write_from(&mut self.half, &mut output.unsent, sent).await?;
+            output.unsent.clear();
+        }
+        Ok(())
+    }
+
     /// Sends what the output has kept.
     async fn flush(&mut self) -> io::Result<()> {
         if self.is_lent {
@@ -408,29 +366,5 @@ impl Output {
     fn send_now(&self, pieces: &[IoSlice<'_>]) -> usize {
         let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
         rustix::net::sendmsg(self.descriptor(), pieces, &mut Default::default(), flags).unwrap_or(0)
-    }
-}
-
-impl Write for Output {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.write_vectored(&[IoSlice::new(bytes)])
-    }
-
-    fn write_vectored(&mut self, pieces: &[IoSlice<'_>]) -> io::Result<usize> {
-        let mut sent = if self.unsent.is_empty() {
-            self.send_now(pieces)
-        } else {
-            0
-        };
-        for piece in pieces {
-            self.unsent
-                .extend_from_slice(&piece[sent.min(piece.len())..]);
-            sent = sent.saturating_sub(piece.len());
-        }
-        Ok(pieces.iter().map(|it| it.len()).sum())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
     }
 }

@@ -17,5 +17,6 @@ pub mod reloadable;
 pub mod sample;
 pub mod schema;
 pub mod snapshot;
+pub mod spare_buffers;
 pub mod sql;
 pub mod url;

@@ -72,8 +72,8 @@ async fn handshake(
     wire.send(&greeting.encode()).await?;
     let mut payload = wire.receive(limits::get().login_packet_size).await?;
     if HandshakeResponse::is_ssl_request(&payload) {
-        let session = core.subscription_set().tls.session()?;
-        wire.start_tls(session).await?;
+        let handshake = core.subscription_set().tls.handshake()?;
+        wire.start_tls(handshake).await?;
         payload = wire.receive(limits::get().login_packet_size).await?;
     }
     if core.subscription_set().require_tls && !wire.socket.is_encrypted() {

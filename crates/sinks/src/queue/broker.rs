@@ -4,6 +4,8 @@ use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use cdc::spare_buffers;
+
 use crate::{SinkError, TICK};
 
 /// A message queue's producer. It must store each partition's messages in the order given.
@@ -143,6 +145,12 @@ pub(super) struct MessageEntry {
 /// The capacity that a reused buffer may keep after a large message.
 pub(crate) const RETAINED_CAPACITY: usize = 2 << 20;
 
+impl Drop for MessageBatch {
+    fn drop(&mut self) {
+        spare_buffers::give_back(std::mem::take(&mut self.bytes));
+    }
+}
+
 impl MessageBatch {
     #[inline]
     pub fn push(&mut self, message: Message<'_>) {
@@ -203,7 +211,7 @@ impl MessageBatch {
     /// An empty batch with room for slightly more than this one holds.
     pub(crate) fn with_similar_capacity(&self) -> Self {
         Self {
-            bytes: Vec::with_capacity((self.bytes.len() * 9 / 8).min(RETAINED_CAPACITY)),
+            bytes: spare_buffers::take((self.bytes.len() * 9 / 8).min(RETAINED_CAPACITY)),
             entries: Vec::with_capacity(self.entries.len() * 9 / 8),
         }
     }

@@ -1,12 +1,21 @@
-//! TLS settings for both ends.
+//! TLS for both ends.
+
+mod handshake;
+mod records;
+#[cfg(test)]
+mod tests;
 
 use std::io;
 use std::sync::Arc;
 
 use cdc::url::ServerUrl;
+pub(crate) use handshake::Handshake;
+pub(super) use records::RecordLayer;
 use rustls::ServerConfig;
+use rustls::client::UnbufferedClientConnection;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
+use rustls::server::UnbufferedServerConnection;
 use sinks::tls::{client_config, provider};
 
 /// A certificate chain and its key, ready to accept connections.
@@ -25,11 +34,12 @@ impl Acceptor {
             .and_then(|builder| builder.with_no_client_auth().with_single_cert(chain, key))
             .map_err(|error| error.to_string())?;
         config.send_tls13_tickets = 0;
+        config.enable_secret_extraction = true;
         Ok(Self(Arc::new(config)))
     }
 
-    pub(crate) fn session(&self) -> io::Result<rustls::Connection> {
-        rustls::ServerConnection::new(Arc::clone(&self.0))
+    pub(crate) fn handshake(&self) -> io::Result<Handshake> {
+        UnbufferedServerConnection::new(Arc::clone(&self.0))
             .map(Into::into)
             .map_err(io::Error::other)
     }
@@ -46,9 +56,11 @@ pub(crate) fn self_signed() -> Result<(String, String), rcgen::Error> {
 }
 
 /// Starts the client side of a connection to `url`. May block to read CA certificates.
-pub(crate) fn client_session(url: &ServerUrl) -> io::Result<rustls::Connection> {
+pub(crate) fn client_handshake(url: &ServerUrl) -> io::Result<Handshake> {
     let name = ServerName::try_from(url.host.clone()).map_err(io::Error::other)?;
-    rustls::ClientConnection::new(Arc::new(client_config(url)?), name)
+    let mut config = client_config(url)?;
+    config.enable_secret_extraction = true;
+    UnbufferedClientConnection::new(Arc::new(config), name)
         .map(Into::into)
         .map_err(io::Error::other)
 }
