@@ -31,15 +31,20 @@ def measure(rounds: int) -> Iterator[Comparison]:
     load = loads.both()[0]
     by_cpu = Comparison("Rows into Kafka, oltp", "Debezium", "rows/CPU-s", 25, in_chart=True)
     by_clock = Comparison("Rows into Kafka, oltp", "Debezium", "rows/s")
+    exactly_once = Comparison("Rows into Kafka with `exactly_once`, oltp", "without it", "rows/s", 0.8)
     count, records = len(rows.of(load)), expected_records(load)
     with Lab() as lab, contextlib.closing(Kafka(heap="1g", frugal=False)) as kafka:
         source = loads.source_with_tables(lab, load)
+        # The broker's first transaction creates its log, and its code is not compiled yet.
+        _exactly_once(lab, source, kafka, "warm-up", records)
         for number in range(rounds):
             theirs = _theirs(lab, source, kafka, f"theirs{number}", records)
             relayed = ours(lab, source, kafka, f"ours{number}", records)
             by_cpu.add(count * relayed.by_cpu, count * theirs.by_cpu)
             by_clock.add(count * relayed.by_clock, count * theirs.by_clock)
-    yield from (by_cpu, by_clock)
+            once = _exactly_once(lab, source, kafka, f"once{number}", records)
+            exactly_once.add(count / once, count * relayed.by_clock)
+    yield from (by_cpu, by_clock, exactly_once)
 
 
 def expected_records(load: loads.Load) -> Counter[str]:
@@ -55,6 +60,21 @@ def ours(lab: Lab, source: Server, kafka: Kafka, prefix: str, records: Counter[s
     last = _wait(kafka, topics, relay.process, records.total())
     loads.discard(relay)
     return _rates(kafka, topics, first, last)
+
+
+def _exactly_once(lab: Lab, source: Server, kafka: Kafka, prefix: str, records: Counter[str]) -> float:
+    """The seconds until every record is committed."""
+    topics = _create(kafka, prefix, records)
+    sink = {"type": "kafka", "brokers": kafka.address, "topic": prefix, "format": "debezium-json", "exactly_once": True}
+    start = time.monotonic()
+    relay = lab.relay(source, {"perf": {"start": "earliest", "sink": sink}}, url=loads.plain_url(source))
+    # Offsets also count each commit's marker, so the records are counted afterwards.
+    last = _wait(kafka, topics, relay.process, records.total())
+    relay.stop()
+    loads.discard(relay)
+    if (found := {topic: kafka.count_records(topic) for topic in topics}) != topics:
+        raise RuntimeError(f"Kafka holds {found}, and should hold {topics}")
+    return last.seconds - start
 
 
 def _theirs(lab: Lab, source: Server, kafka: Kafka, prefix: str, records: Counter[str]) -> Rates:

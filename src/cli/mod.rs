@@ -105,6 +105,8 @@ pub fn main() -> ExitCode {
     // Freeing a block this large raises glibc's M_MMAP_THRESHOLD and M_TRIM_THRESHOLD. Otherwise it
     // returns the memory of each batch to the kernel, and the next batch pays for page faults.
     drop(std::hint::black_box(Vec::<u8>::with_capacity(4 << 20)));
+    // Libraries that use rustls's default would otherwise have two providers to choose from.
+    _ = sinks::tls::provider().install_default();
     let outcome = match command {
         Command::Run(args) => run::run(args),
         Command::Check(args) => check::run(args),

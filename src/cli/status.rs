@@ -5,10 +5,13 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use super::logging::printable;
+use cdc::diagnostic::abbreviate_list;
+
 use super::{Outcome, units};
 use crate::config;
 use crate::feed::{SINK_CURSOR, canal_cursor};
 use crate::relay::control;
+use crate::status::ClusterStatus;
 use crate::status::{
     ClientKind, CopyCounts, FlowStatus, LastError, SnapshotState, SnapshotStatus, SourceStatus,
     StatusReport, SubscriptionStatus, TableCopyState,
@@ -81,6 +84,7 @@ fn describe(report: &StatusReport) -> String {
             notes.extend(table.about_problems(subscription));
         }
     }
+    notes.extend(report.cluster.iter().flat_map(about_cluster));
     if let Some(error) = &report.reload_error {
         notes.push(format!("Reload, {}", table.dated(error)));
     }
@@ -101,6 +105,37 @@ fn describe(report: &StatusReport) -> String {
         },
         table.lay_out(),
     )
+}
+
+fn about_cluster(cluster: &ClusterStatus) -> Vec<String> {
+    let names = |all: &[String]| match all {
+        [] => "nothing".to_owned(),
+        _ => abbreviate_list(all),
+    };
+    let relays = cluster.relays.iter().map(|it| {
+        let own = if it.address == cluster.relay {
+            ", this one,"
+        } else {
+            ""
+        };
+        let health = if it.is_healthy {
+            "healthy"
+        } else {
+            "NOT healthy"
+        };
+        let (leads, others) = (names(&it.leads), names(&it.stands_by_for));
+        format!(
+            "Relay {}{own} is {health}, leads {leads}, and stands by for {others}.",
+            it.address
+        )
+    });
+    (relays.chain(
+        cluster
+            .error
+            .iter()
+            .map(|it| format!("Cluster: {}", it.message)),
+    ))
+    .collect()
 }
 
 fn about_log(source: &SourceStatus) -> String {
@@ -146,6 +181,13 @@ impl Table {
         let mut shown_cursors = vec![SINK_CURSOR.to_owned()];
         if let Some(sink) = &subscription.sink {
             add_part(format!("{} sink", sink.kind), sink.flow.clone());
+        }
+        if let Some(leader) = subscription
+            .leader
+            .as_ref()
+            .filter(|_| subscription.is_standby)
+        {
+            add_part(format!("leader at {}", leader.relay), leader.flow.clone());
         }
         for client in &subscription.clients {
             let kind = match client.kind {

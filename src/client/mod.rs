@@ -62,6 +62,7 @@ pub(crate) struct Connection {
     /// As the greeting gave it.
     version_text: String,
     reply_time_max: Duration,
+    requests_semi_sync: bool,
 }
 
 impl Connection {
@@ -105,6 +106,7 @@ impl Connection {
                 wire,
                 version_text,
                 reply_time_max: REPLY_TIME_MAX,
+                requests_semi_sync: false,
             })
         });
         within(REPLY_TIME_MAX, login).await

@@ -4,7 +4,9 @@ use std::time::{Duration, Instant};
 
 use binlog::gtid::GtidSet;
 use cdc::protocol::mysql::ProtocolError;
-use cdc::protocol::mysql::dump::{DumpDecoder, DumpItem, DumpRequest, INPUT_ROOM_MIN};
+use cdc::protocol::mysql::dump::{
+    DumpDecoder, DumpItem, DumpRequest, INPUT_ROOM_MIN, semi_sync_ack,
+};
 use cdc::protocol::mysql::reply::{Row, ServerError};
 use serde::{Deserialize, Serialize};
 
@@ -68,6 +70,22 @@ impl Connection {
         parse_gtids(&self.variable(name).await?.unwrap_or_default())
     }
 
+    /// Makes the next dump semi-synchronous, and returns whether the server waits for such dumps.
+    pub(crate) async fn request_semi_sync(&mut self) -> Result<bool, ClientError> {
+        // MySQL 9 knows only the second, and MariaDB only the first.
+        (self.query("SET @rpl_semi_sync_slave = 1, @rpl_semi_sync_replica = 1")).await?;
+        self.requests_semi_sync = true;
+        self.is_semi_sync_enabled().await
+    }
+
+    pub(crate) async fn is_semi_sync_enabled(&mut self) -> Result<bool, ClientError> {
+        let value = match self.variable("rpl_semi_sync_source_enabled").await? {
+            None => self.variable("rpl_semi_sync_master_enabled").await?,
+            found => found,
+        };
+        Ok(matches!(value.as_deref(), Some("1" | "ON")))
+    }
+
     /// Starts a stream of the files' own bytes. With `server_id` 0 it ends at the binlog's end and
     /// disconnects no other replica.
     pub(crate) async fn dump(
@@ -100,7 +118,7 @@ impl Connection {
         };
         Ok(BinlogStream {
             wire: self.wire,
-            decoder: DumpDecoder::default(),
+            decoder: DumpDecoder::new(self.requests_semi_sync),
             silence_max,
             pace: ReadPacer::default(),
             chunks: BufferPool::default(),
@@ -119,6 +137,17 @@ pub(crate) struct BinlogStream {
 }
 
 impl BinlogStream {
+    /// Whether a commit among the events returned so far waits for [`BinlogStream::acknowledge`].
+    pub(crate) fn take_ack_request(&mut self) -> bool {
+        self.decoder.take_ack_request()
+    }
+
+    pub(crate) async fn acknowledge(&mut self, file: &str, offset: u64) -> Result<(), ClientError> {
+        self.wire.start_exchange();
+        let ack = semi_sync_ack(file, offset);
+        within(self.silence_max, async { Ok(self.wire.send(&ack).await?) }).await
+    }
+
     /// The next item, which is never [`DumpItem::Error`].
     pub(crate) async fn next(&mut self) -> Result<DumpItem, ClientError> {
         loop {

@@ -1,5 +1,6 @@
 //! Reads the configuration file into [`Settings`].
 
+mod cluster;
 mod database;
 mod de;
 mod digests;
@@ -192,6 +193,7 @@ pub(crate) fn for_url(
             ..defaults
         },
         tls: None,
+        cluster: None,
         limits: Default::default(),
         sources: vec![SourceSettings::new("main", url)],
         subscriptions: vec![SubscriptionSettings {

@@ -5,13 +5,15 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use cdc::filter::TableRules;
+use cdc::url::Secret;
 use serde::Deserialize;
 
+use super::de::NonEmpty;
 use super::document::{Document, Entry};
 use super::keys::{self, Keys, keys_of};
 use super::limits::{LimitKeys, limits};
 use super::values::{self, Address};
-use super::{ConfigError, SubscriptionView, source, subscription};
+use super::{ConfigError, SubscriptionView, cluster, source, subscription};
 use crate::relay::settings::{Listen, Settings, SourceSettings, TlsFiles};
 
 const TOP_KEYS: Keys = &[
@@ -20,6 +22,7 @@ const TOP_KEYS: Keys = &[
     "listen",
     "limits",
     "tls",
+    "cluster",
     "source",
     "subscription",
 ];
@@ -35,17 +38,21 @@ struct ListenKeys {
     canal: Option<Address>,
     http: Option<Address>,
     require_tls: bool,
+    http_tls: bool,
+    http_user: Option<NonEmpty>,
+    http_password: Option<NonEmpty>,
 }
 
 /// Completes "it belongs ..." for a key in the wrong section.
 pub(super) fn place_of(key: &str) -> Option<&'static str> {
-    let places: [(_, &[Keys]); 6] = [
+    let places: [(_, &[Keys]); 7] = [
         ("above the first section", &[TOP_KEYS]),
         ("under [listen]", &[keys_of::<ListenKeys>()]),
         ("under [limits]", &[keys_of::<LimitKeys>()]),
         ("under [tls]", &[TLS_KEYS]),
         ("under [source.NAME]", &source::keys()),
         ("under [subscription.NAME]", &subscription::keys()),
+        ("under [cluster]", &cluster::keys()),
     ];
     let found = places.iter().find(|(_, keys)| keys.concat().contains(&key));
     found.map(|(place, _)| *place)
@@ -92,6 +99,7 @@ pub(super) fn settings(document: &Document<'_>) -> Result<Settings, ConfigError>
     Ok(Settings {
         data_dir: data_dir(&root)?,
         threads: (root.get("threads").map(|it| it.parse(threads))).transpose()?,
+        cluster: (root.get("cluster").map(|it| cluster::cluster(&it, &listen))).transpose()?,
         listen,
         limits: limits(&root)?,
         tls: root.get("tls").as_ref().map(tls).transpose()?,
@@ -247,7 +255,22 @@ impl Listeners {
 fn listen(root: &Entry<'_>, listeners: &mut Listeners) -> Result<Listen, ConfigError> {
     let keys: ListenKeys =
         (root.get("listen")).map_or(Ok(Default::default()), |it| it.read_section())?;
+    let http_login = match (keys.http_user, keys.http_password) {
+        (user, Some(password)) => Some((
+            user.map_or("binrelay".into(), |it| it.0),
+            Secret::new(password.0),
+        )),
+        (None, None) => None,
+        (Some(_), None) => {
+            return Err(root
+                .at("listen")
+                .at("http_user")
+                .error("it needs an `http_password`"));
+        }
+    };
     let mut listen = Listen {
+        http_tls: keys.http_tls,
+        http_login,
         needs_http: keys.http.is_some(),
         require_tls: keys.require_tls,
         ..Listen::default()

@@ -69,7 +69,8 @@ const DEBEZIUM_ONLY: &[&str] = &["schemas", "decimal_handling_mode"];
 const LOGIN_KEYS: [&str; 4] = ["password", "password_hash", "canal_user", "client_starts"];
 
 pub(super) fn of(subscription: &Entry<'_>) -> Result<Option<SinkSettings>, ConfigError> {
-    let Some(sink) = subscription.get("sink").as_ref().map(sink).transpose()? else {
+    let section = subscription.get("sink");
+    let Some(sink) = section.map(|it| sink(&it, subscription.key)).transpose()? else {
         return Ok(None);
     };
     if let Some(login) = LOGIN_KEYS.iter().find_map(|key| subscription.get(key)) {
@@ -83,7 +84,7 @@ pub(super) fn of(subscription: &Entry<'_>) -> Result<Option<SinkSettings>, Confi
     }
 }
 
-fn sink(entry: &Entry<'_>) -> Result<SinkSettings, ConfigError> {
+fn sink(entry: &Entry<'_>, subscription: &str) -> Result<SinkSettings, ConfigError> {
     let kind = (entry
         .children()?
         .into_iter()
@@ -95,7 +96,7 @@ fn sink(entry: &Entry<'_>) -> Result<SinkSettings, ConfigError> {
         ))
     })?;
     match kind.text()?.to_lowercase().as_str() {
-        "kafka" => kafka(entry),
+        "kafka" => kafka(entry, subscription),
         "rocketmq" => rocketmq(entry),
         #[cfg(feature = "sql")]
         "sql" => super::sql::sink(entry),
@@ -115,14 +116,21 @@ fn sink(entry: &Entry<'_>) -> Result<SinkSettings, ConfigError> {
 }
 
 #[cfg(not(feature = "kafka"))]
-fn kafka(entry: &Entry<'_>) -> Result<SinkSettings, ConfigError> {
+fn kafka(entry: &Entry<'_>, _: &str) -> Result<SinkSettings, ConfigError> {
     Err(entry.error("this build has no Kafka sink; build binrelay with `--features kafka`"))
 }
 
 #[cfg(feature = "kafka")]
-fn kafka(entry: &Entry<'_>) -> Result<SinkSettings, ConfigError> {
+fn kafka(entry: &Entry<'_>, subscription: &str) -> Result<SinkSettings, ConfigError> {
+    use sinks::queue::broker::KAFKA_TOPICS;
     entry.check_keys(&[
-        &["type", "brokers", "properties"],
+        &[
+            "type",
+            "brokers",
+            "properties",
+            "exactly_once",
+            "position_topic",
+        ],
         ROUTING_KEYS,
         keys_of::<QueueKeys>(),
     ])?;
@@ -130,11 +138,24 @@ fn kafka(entry: &Entry<'_>) -> Result<SinkSettings, ConfigError> {
     if let Some(table) = entry.get("properties") {
         gather_properties(&table, "", &mut properties)?;
     }
+    let (brokers, queue) = (
+        addresses(entry, "brokers", 9092)?,
+        queue(entry, &KAFKA_TOPICS)?,
+    );
+    let exactly_once = entry.get("exactly_once").map(|it| it.read()).transpose()?;
+    let has_id = (properties.iter()).any(|(name, _)| name == sinks::kafka::TRANSACTIONAL_ID);
+    if has_id && exactly_once != Some(true) {
+        return Err((entry.at("properties")).error("`transactional.id` needs exactly_once = true"));
+    }
     let settings = sinks::settings::KafkaSettings {
-        brokers: addresses(entry, "brokers", 9092)?,
+        brokers,
         properties,
+        exactly_once,
+        position_topic: match entry.get("position_topic") {
+            Some(it) => it.parse(|text| KAFKA_TOPICS.check(text).map(|()| text.to_owned()))?,
+            None => format!("binrelay-position.{}.{subscription}", queue.routing.topic),
+        },
     };
-    let queue = queue(entry, &sinks::queue::broker::KAFKA_TOPICS)?;
     Ok(SinkSettings::Kafka(settings, queue))
 }
 

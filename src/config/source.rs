@@ -32,6 +32,7 @@ struct SourceKeys {
     retain_size: Option<Size>,
     retain_age: Option<Period>,
     heartbeat: Option<Heartbeat>,
+    semi_sync: Option<bool>,
     listen: Option<Address>,
     snapshot_threads: Option<Threads>,
     snapshot_rows_per_second: Option<Rate>,
@@ -57,6 +58,7 @@ pub(super) fn source(section: &Entry<'_>) -> Result<SourceSettings, ConfigError>
         retain_size: keys.retain_size.map_or(default.retain_size, |it| it.0),
         retain_age: keys.retain_age.map_or(default.retain_age, |it| it.0),
         heartbeat: keys.heartbeat.map_or(default.heartbeat, |it| it.0),
+        semi_sync: keys.semi_sync.unwrap_or(default.semi_sync),
         listen: keys.listen.map(|it| it.0),
         snapshot_url: section
             .get("snapshot_url")

@@ -82,6 +82,15 @@ impl DriftMarks {
         Ok(cleared.into_iter().map(|it| it.table).collect())
     }
 
+    /// Takes the marks of the cluster's leader. Blocks, unless they are the same.
+    pub(crate) fn replace(&self, tables: &[DriftedTable]) -> Result<(), StoreError> {
+        let path = lock(&self.path);
+        match self.list() == tables {
+            true => Ok(()),
+            false => self.save(&path, tables.to_vec()),
+        }
+    }
+
     fn save(&self, path: &Path, tables: Vec<DriftedTable>) -> Result<(), StoreError> {
         let stored = DriftFile { tables };
         state_file::save(path, &stored)?;

@@ -10,6 +10,7 @@ mod drift;
 mod encoder_threads;
 mod filter_history;
 mod find_start;
+mod lease;
 mod pending_seek;
 mod snapshot_queue;
 mod snapshot_reader;
@@ -32,14 +33,15 @@ use cdc::memory::Reservation;
 pub(crate) use changes::{
     ChangeError, ChangeReader, ChangeStep, DetachedChangeReader, WaitCondition,
 };
-pub(crate) use cursor::{Cursor, CursorError, Cursors, SINK_CURSOR, canal_cursor};
+pub(crate) use cursor::{Cursor, CursorError, Cursors, SINK_CURSOR, SharedCursor, canal_cursor};
 pub(crate) use direct::{DirectHandle, DirectReader};
 pub(crate) use drift::DriftMarks;
 pub(crate) use encoder_threads::{encoder_threads, set_thread_count};
 pub(crate) use filter_history::ResumePoint;
 pub(crate) use find_start::precedes;
+pub(crate) use lease::{Lease, Role, SessionDeadline};
 pub(crate) use pending_seek::PendingSeek;
-pub(crate) use snapshot_queue::{QueueHold, SnapshotQueue, SnapshotRequest};
+pub(crate) use snapshot_queue::{QueueHold, SharedQueue, SnapshotQueue, SnapshotRequest};
 pub(crate) use start::StartPosition;
 pub(crate) use subscription::{PendingLatest, ReplicaSession, STATE_WRITES, Subscription};
 

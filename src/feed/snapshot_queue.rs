@@ -3,6 +3,8 @@
 //! Entries stay on disk until the saved cursor has passed them. So a consumer that resumes, or rolls
 //! back, receives exactly what it did before, at the same positions.
 
+mod shared;
+
 use std::collections::VecDeque;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -18,6 +20,7 @@ use cdc::schema::SchemaHistory;
 use cdc::snapshot::{EntryBody, SnapshotEntry, SnapshotPlan, SnapshotReason, SnapshotStart};
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::shared::SharedQueue;
 use crate::runtime::Watch;
 use crate::status::{SnapshotState, SnapshotStatus};
 use crate::store::spool::{self, SpoolWriter};
@@ -29,6 +32,8 @@ const STATE_FILE: &str = "queue.state";
 const UNCONFIRMED_LEN_MAX: u64 = 1 << 30;
 /// The next chunk is not read while a longer one is being delivered, so that only one is in memory.
 const LARGE_CHUNK_LEN: u64 = 32 << 20;
+/// The file number of an entry that came from another relay.
+const NO_FILE: u64 = 0;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 struct QueueFile {
@@ -87,6 +92,12 @@ struct QueueState {
     delivery_time: Duration,
     has_worker: bool,
     status: Option<SnapshotStatus>,
+    /// In a cluster, the entries from this number on are not in ZooKeeper yet.
+    first_unshared: Option<u64>,
+    /// Above the numbers of earlier leaders, whose clocks may be ahead.
+    number_min: u64,
+    /// Whether it has an earlier leader's entries, and no reader has said where it starts.
+    is_adopted: bool,
 }
 
 /// The methods that return a [`StoreError`] block.
@@ -147,7 +158,8 @@ impl QueueState {
     }
 
     fn next_number(&self) -> u64 {
-        (self.entries.back()).map_or(self.stored.first_entry, |it| it.entry.number + 1)
+        let own = (self.entries.back()).map_or(self.stored.first_entry, |it| it.entry.number + 1);
+        own.max(self.number_min)
     }
 
     fn full_snapshot_start(&self) -> Option<ResumeToken> {
@@ -272,7 +284,7 @@ impl SnapshotQueue {
         stored.plan.rules = state.wanted_rules.as_ref().unwrap_or(state.rules()).clone();
         drop(state);
         self.save(&saving, stored, |state| {
-            (state.is_unfinished, state.status) = (false, None);
+            (state.is_unfinished, state.is_adopted, state.status) = (false, false, None);
             (state.generation, state.confirmed) = (state.generation + 1, None);
         })
     }
@@ -342,6 +354,7 @@ impl SnapshotQueue {
             let count = (state.entries).partition_point(|it| it.entry.number < stored.first_entry);
             let mut unused = Vec::from_iter(state.entries.drain(..count).map(|it| it.file));
             unused.dedup();
+            unused.retain(|file| *file != NO_FILE);
             unused.retain(|file| state.entries.front().is_none_or(|it| it.file != *file));
             state.stored = stored;
             change(state);
@@ -409,12 +422,18 @@ impl SnapshotQueue {
                 (state.delivery_time, state.taken_at) = (since.elapsed(), None);
             }
         }
-        let next = state.entries.get(passed).cloned();
+        let mut next = state.entries.get(passed).cloned();
+        let unshared = next.take_if(|it| {
+            state
+                .first_unshared
+                .is_some_and(|first| it.entry.number >= first)
+        });
+        let held_at = unshared.map(|it| it.entry.at).or(state.held_at);
         if let Some(next) = next.as_ref().filter(|it| it.entry.at <= position) {
             state.taken = state.taken.max(next.entry.number);
             state.taken_at = (next.events_len() > 0).then(Instant::now);
         }
-        let upcoming = (next.map(Upcoming::Entry)).or(state.held_at.map(Upcoming::Held));
+        let upcoming = (next.map(Upcoming::Entry)).or(held_at.map(Upcoming::Held));
         let (generation, has_moved) = (state.generation, known != (state.taken, state.delivered));
         drop(state);
         if has_moved {

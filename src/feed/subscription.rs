@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::blocked_txn::BlockedTransaction;
 use super::drift::DriftMarks;
 use super::filter_history::{FilterHistory, ResumePoint};
+use super::lease::Role;
 use super::start::StartPosition;
 use crate::client::BinlogStatus;
 use crate::runtime::BlockingPool;
@@ -44,7 +45,7 @@ struct Latest {
 pub(crate) static STATE_WRITES: BlockingPool = BlockingPool::new("disk-state", 4);
 
 /// The state of a subscription that survives reloads. Its methods block, except for those on
-/// metrics and the blocked transaction.
+/// metrics, the role and the blocked transaction.
 pub(crate) struct Subscription {
     path: PathBuf,
     log: Arc<Log>,
@@ -54,6 +55,7 @@ pub(crate) struct Subscription {
     saving: Mutex<()>,
     metrics: Arc<MetricsGroup>,
     drift: DriftMarks,
+    role: Mutex<Role>,
     /// Where the filter last stopped a client of the MySQL port, with its id if it is a replica.
     blocked_txn: Mutex<Option<(BlockedTransaction, Option<u32>)>>,
 }
@@ -112,6 +114,7 @@ impl Subscription {
             saving: Mutex::default(),
             metrics: Arc::default(),
             drift: DriftMarks::open(directory)?,
+            role: Mutex::default(),
             blocked_txn: Mutex::default(),
         };
         subscription.set_rules(rules)?;
@@ -137,6 +140,34 @@ impl Subscription {
 
     pub(crate) fn drift(&self) -> &DriftMarks {
         &self.drift
+    }
+
+    pub(crate) fn role(&self) -> Role {
+        lock(&self.role).clone()
+    }
+
+    pub(crate) fn set_role(&self, role: Role) {
+        *lock(&self.role) = role;
+    }
+
+    /// Makes `start = "latest"` mean `at`, if the log has that.
+    pub(crate) fn set_latest(&self, at: LogOffset) -> Result<(), StoreError> {
+        let Some(file) = self.log.file(at.file) else {
+            return Ok(());
+        };
+        let is_same = |it: &Latest| {
+            (it.timeline, &it.end.file, it.end.offset) == (file.timeline, &file.name, at.offset)
+        };
+        if lock(&self.stored).latest.as_ref().is_some_and(is_same) {
+            return Ok(());
+        }
+        let end = BinlogStatus {
+            file: file.name.clone(),
+            offset: at.offset,
+            gtids: self.log.seek_offset(&file, at.offset)?.0.executed.gtids,
+        };
+        let timeline = file.timeline;
+        self.update(|stored| stored.latest = Some(Latest { timeline, end }))
     }
 
     pub(crate) fn blocked_txn(&self) -> Option<(BlockedTransaction, Option<u32>)> {

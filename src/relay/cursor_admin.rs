@@ -94,6 +94,11 @@ pub(crate) fn run_cursor_command_offline(
     command: &CursorCommand,
 ) -> Outcome<CommandOutput> {
     let (scope, path) = (CommandScope::of(settings, command)?, &settings.data_dir);
+    if settings.cluster.is_some() && scope.source.is_some() {
+        return Err(
+            "a cluster's cursors are in ZooKeeper; run this where a relay is running".into(),
+        );
+    }
     let owner = (path.join("sources").metadata().map(|it| it.uid())).map_err(|error| {
         format!(
             "cannot use {}: {error}; run the relay first",

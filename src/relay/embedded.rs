@@ -60,6 +60,7 @@ impl EmbeddedRelay {
             settings: settings.get(),
             probe: Arc::new(SourceProbe::new(settings.clone(), Arc::clone(&log))),
             sink_checkpoints: None,
+            cluster_start: None,
             live_settings: settings,
             server_id: data_dir.identity().server_id,
             appender: LogAppender::new(writer, publisher, schema, maintenance.trigger()),

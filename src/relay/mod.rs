@@ -2,6 +2,7 @@
 
 mod accept;
 mod admin;
+pub(crate) mod cluster;
 pub(crate) mod control;
 mod core;
 mod cursor_admin;
@@ -37,7 +38,7 @@ pub(crate) use supervisor::{CommandOutput, ConfigLoader};
 
 use crate::runtime::{self, Worker};
 use crate::server::RelayState;
-use crate::server::http::HttpPort;
+use crate::server::http::{HttpAccess, HttpPort};
 use crate::source::Ingest;
 use crate::status::StatusHandle;
 use crate::store::{DataDir, StoreError, lock};
@@ -67,6 +68,7 @@ pub(crate) struct Relay {
     // The parts stop in the order of these fields.
     acceptors: Vec<Worker>,
     cores: Vec<Worker>,
+    _cluster: Option<Worker>,
     /// The supervisor owns them until the relay stops. They stop after everything that can move a
     /// cursor.
     sources: Vec<RunningSource>,
@@ -149,8 +151,9 @@ impl Relay {
             let ids = (index, relay_state.identity.server_id);
             (supervisor.sources).push(source.start(ids, &core_handles, fill.clone())?);
         }
+        let view = (settings.cluster.clone()).map(|it| Arc::new(cluster::ClusterView::new(it)));
         let admin = Arc::new(AdminHandle {
-            collector: StatusCollector::new(Arc::clone(&relay_state)),
+            collector: StatusCollector::new(Arc::clone(&relay_state), view.clone()),
             supervisor: Mutex::new(Some(supervisor)),
         });
         let answering = Arc::clone(&admin);
@@ -160,8 +163,14 @@ impl Relay {
         let acceptors = (listeners.into_iter())
             .map(|(listener, port)| accept::start(listener, port, core_handles.clone()))
             .collect::<io::Result<_>>()?;
+        let (status, access) = (
+            admin.collector.handle(),
+            http_access(&settings.listen, &relay_state),
+        );
+        let join = |view| cluster::join(view, Arc::clone(&relay_state), Arc::clone(&admin));
         Ok(Self {
-            http: (http.map(|it| HttpPort::start(it, admin.collector.handle()))).transpose()?,
+            http: (http.map(|it| HttpPort::start(it, status, access))).transpose()?,
+            _cluster: view.map(join).transpose()?,
             _sampler: status_collector::start_sampler(Arc::clone(&relay_state))?,
             relay_state,
             mysql_address,
@@ -226,6 +235,15 @@ fn raise_descriptor_limit() {
     limit.current = limit.maximum;
     if let Err(error) = setrlimit(Resource::Nofile, limit) {
         tracing::debug!("cannot raise the limit on open files: {error}");
+    }
+}
+
+fn http_access(listen: &settings::Listen, relay_state: &Arc<RelayState>) -> HttpAccess {
+    let relay_state = Arc::clone(relay_state);
+    let acceptor = move || relay_state.subscription_set().tls.clone();
+    HttpAccess {
+        tls: listen.http_tls.then(|| Arc::new(acceptor) as _),
+        login: listen.http_login.clone(),
     }
 }
 

@@ -10,9 +10,11 @@ use cdc::change::rules::ChangeRules;
 use cdc::filter::TableRules;
 use cdc::reloadable::Reloadable;
 use cdc::snapshot::SnapshotMode;
+use cdc::url::Secret;
 use jiff::tz::TimeZone;
 use sinks::settings::SinkSettings;
 
+use super::cluster::ClusterSettings;
 use crate::feed::StartPosition;
 use crate::limits::Limits;
 use crate::server::Password;
@@ -28,6 +30,7 @@ pub(crate) struct Settings {
     pub limits: Limits,
     /// `None`: a self-signed certificate, made on first start.
     pub tls: Option<TlsFiles>,
+    pub cluster: Option<ClusterSettings>,
     /// At least one, in the order of the file.
     pub sources: Vec<SourceSettings>,
     pub subscriptions: Vec<SubscriptionSettings>,
@@ -42,6 +45,8 @@ pub(crate) struct Listen {
     pub needs_http: bool,
     /// Whether the MySQL ports refuse logins without TLS.
     pub require_tls: bool,
+    pub http_tls: bool,
+    pub http_login: Option<(String, Secret)>,
 }
 
 impl Default for Listen {
@@ -53,6 +58,8 @@ impl Default for Listen {
             http: loopback(11112),
             needs_http: false,
             require_tls: false,
+            http_tls: false,
+            http_login: None,
         }
     }
 }

@@ -4,9 +4,12 @@ mod host;
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
+use std::future::poll_fn;
 use std::io;
+use std::pin::pin;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::task::{Poll, ready};
 use std::thread::JoinHandle;
 
 use cdc::filter::TableFilter;
@@ -18,7 +21,7 @@ use tokio::sync::watch;
 
 use self::host::Host;
 use super::settings::{ConfigDigests, SubscriptionSettings};
-use crate::feed::{BatchCache, LogUpdate};
+use crate::feed::{BatchCache, Lease, LogUpdate, Role};
 use crate::runtime::{self, Receiver, Sender};
 use crate::server::{RelayState, ServedSubscription};
 
@@ -42,7 +45,8 @@ impl Sinks {
         }
     }
 
-    /// Starts the subscription's sink, if it has one that is not running.
+    /// Starts the subscription's sink, if it has one that is not running, unless this relay is a
+    /// standby for it.
     pub(super) fn start(&mut self, settings: &SubscriptionSettings) -> io::Result<()> {
         let name = &settings.name;
         let Some(sink) = (settings.sink.as_ref()).filter(|_| !self.threads.contains_key(name))
@@ -51,6 +55,10 @@ impl Sinks {
         };
         let subscription_set = self.relay_state.subscription_set();
         let subscription = Arc::clone(&subscription_set.subscriptions[name]);
+        let role = subscription.stored.role();
+        if !role.is_active() {
+            return Ok(());
+        }
         let updates = subscription.source.subscriber.subscribe();
         let (stop, stopped) = runtime::channel(1);
         let task = SinkTask {
@@ -61,6 +69,7 @@ impl Sinks {
                 changed: RefCell::default(),
             },
             subscription,
+            role,
             filter: Arc::clone(&subscription_set.filter),
             reloads: self.reloads.subscribe(),
             updates,
@@ -95,6 +104,7 @@ struct SinkTask {
     sink: SinkSettings,
     secrets: Secrets,
     subscription: Arc<ServedSubscription>,
+    role: Role,
     filter: Arc<TableFilter>,
     reloads: watch::Receiver<()>,
     updates: Receiver<LogUpdate>,
@@ -135,7 +145,7 @@ impl SinkTask {
         let delivering = async {
             let mut next = Some(self.sink);
             while let Some(sink) = next.filter(|_| !is_stopping.get()) {
-                let host = Rc::new(Host::new(subscription, &batch_cache));
+                let host = Rc::new(Host::new(subscription, &batch_cache, self.role.clone()));
                 let watched = Rc::clone(&secrets);
                 let context = SinkContext {
                     name: subscription.name.clone(),
@@ -143,6 +153,7 @@ impl SinkTask {
                     filter: (Arc::clone(&self.filter), subscription.index),
                     rules: Arc::clone(&subscription.changes),
                     time_zone: subscription.time_zone.clone(),
+                    epoch: self.role.lease().map(|it| it.epoch),
                     start: (subscription.snapshot == SnapshotMode::Never)
                         .then(|| subscription.start.to_string()),
                     log: host.clone(),
@@ -159,6 +170,24 @@ impl SinkTask {
                 next = secrets.changed.take();
             }
         };
-        runtime::select(following, delivering).await;
+        let working = runtime::select(following, delivering);
+        match self.role.lease() {
+            Some(lease) => runtime::select(lease_end(lease), working).await,
+            None => working.await,
+        }
     }
+}
+
+/// Checks the lease whenever the sink's task wakes, so that a sink which was frozen takes no
+/// further step.
+async fn lease_end(lease: &Lease) {
+    let mut timer = pin!(tokio::time::sleep(lease.time_left()));
+    poll_fn(|task| {
+        while lease.is_held() {
+            ready!(timer.as_mut().poll(task));
+            timer.set(tokio::time::sleep(lease.time_left()));
+        }
+        Poll::Ready(())
+    })
+    .await;
 }

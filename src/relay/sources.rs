@@ -9,17 +9,17 @@ use std::time::{Duration, Instant};
 use cdc::change::Checkpoint;
 use sinks::settings::SinkSettings;
 
-use super::StartError;
 use super::accept::{self, CoreHandle, Port};
 use super::maintenance::LogMaintenance;
 use super::settings::Settings;
+use super::{StartError, cluster};
 use crate::feed::{Cursors, Publisher};
 use crate::runtime::Worker;
 use crate::runtime::{self, BlockingPool};
 use crate::server::ServedSource;
 use crate::snapshot::Snapshots;
 use crate::source::{self, Ingest, LiveSettings, LogAppender, SchemaFollower, SinkCheckpoints};
-use crate::source::{SourceProbe, SourceSettings};
+use crate::source::{ReadClusterStart, SourceProbe, SourceSettings};
 use crate::store::{DataDir, Log, LogWriter, StoreError};
 
 /// How long a new log waits for a sink's target. Any longer would delay all other readers.
@@ -34,6 +34,7 @@ pub(super) struct OpenSource {
     publisher: Publisher,
     listener: Option<TcpListener>,
     sinks: Vec<(String, SinkSettings)>,
+    cluster_start: Option<ReadClusterStart>,
 }
 
 /// Dropping it stops ingest, and saves the cursors and the log for the last time.
@@ -85,6 +86,8 @@ impl OpenSource {
             schema,
             publisher,
             listener,
+            cluster_start: (settings.cluster.as_ref())
+                .map(|it| cluster::start_reader(&it.zookeeper, &source.name, &names)),
             sinks: (subscriptions.filter_map(|it| Some((it.name.clone(), it.sink.clone()?))))
                 .collect(),
         })
@@ -118,6 +121,7 @@ impl OpenSource {
             appender: appender.reporting_to(&served.metrics),
             pending_latest: Arc::clone(&served.pending_latest),
             probe: Arc::clone(&served.probe),
+            cluster_start: self.cluster_start,
             sink_checkpoints: Some(sink_checkpoints(self.sinks)),
         };
         let ingest = Worker::spawn_async(format!("source-{index}"), async move || {

@@ -9,6 +9,7 @@ use binlog::position::LogOffset;
 use cdc::schema::NOW;
 use crossbeam::channel::{self, RecvTimeoutError};
 
+use super::cluster::ClusterView;
 use crate::feed::{Cursor, SINK_CURSOR, canal_cursor};
 use crate::runtime::{self, Worker};
 use crate::server::{RelayState, ServedSource, ServedSubscription, SubscriptionSet};
@@ -24,7 +25,8 @@ const SILENCE_MIN: Duration = Duration::from_secs(4);
 const WAIT_SHOWN_AFTER: f64 = 1.0;
 
 pub(super) struct StatusCollector {
-    relay_state: Arc<RelayState>,
+    pub relay_state: Arc<RelayState>,
+    pub cluster: Option<Arc<ClusterView>>,
     started_at: f64,
     pub reload_error: Mutex<Option<LastError>>,
 }
@@ -65,8 +67,12 @@ fn check_column_rules(
 }
 
 impl StatusCollector {
-    pub(super) fn new(relay_state: Arc<RelayState>) -> Arc<Self> {
+    pub(super) fn new(
+        relay_state: Arc<RelayState>,
+        cluster: Option<Arc<ClusterView>>,
+    ) -> Arc<Self> {
         Arc::new(Self {
+            cluster,
             relay_state,
             started_at: status::now(),
             reload_error: Mutex::default(),
@@ -96,6 +102,7 @@ impl StatusCollector {
             (report.subscriptions).extend(own.map(|it| calculator.subscription(it)));
         }
         report.subscriptions.sort_by(|a, b| a.name.cmp(&b.name));
+        self.cluster.iter().for_each(|it| it.add_to(&mut report));
         report.evaluate_health(self.relay_state.is_stopping(), &runtime::dead_threads());
         report
     }
@@ -209,17 +216,15 @@ impl<'a> LagCalculator<'a> {
         flow
     }
 
-    fn cursor(&mut self, name: String, cursor: &Cursor, reader: Option<State>) -> CursorStatus {
+    fn cursor(&mut self, name: String, cursor: &Cursor, reader: State) -> CursorStatus {
         let at = cursor.token().map(|token| token.at);
         let overtaken = cursor.check_retained().err().map(|it| it.to_string());
         // A Canal client may have left on the error, and a sink may get past it by itself.
-        let blocked_txn = cursor
-            .blocked_txn()
-            .filter(|_| reader != Some(State::Retrying));
+        let blocked_txn = cursor.blocked_txn().filter(|_| reader != State::Retrying);
         let error = overtaken.or(blocked_txn.map(|it| it.cause));
         CursorStatus {
             name,
-            state: (error.as_ref()).map_or(reader.unwrap_or(State::Idle), |_| State::Stopped),
+            state: (error.as_ref()).map_or(reader, |_| State::Stopped),
             position: self.name(at),
             gtids: cursor.saved_gtids().map(|gtids| gtids.to_string()),
             lag: self.lag(at),
@@ -229,9 +234,18 @@ impl<'a> LagCalculator<'a> {
 
     fn subscription(&mut self, subscription: &ServedSubscription) -> SubscriptionStatus {
         let summary = subscription.stored.metrics().summary();
+        let is_standby = !subscription.stored.role().is_active();
+        let unread = if is_standby {
+            State::Standby
+        } else {
+            State::Idle
+        };
         let mut sink = (subscription.sink_kind.clone()).map(|kind| SinkStatus {
             kind,
-            flow: FlowStatus::default(),
+            flow: FlowStatus {
+                state: if is_standby { unread } else { State::Starting },
+                ..FlowStatus::default()
+            },
             skipped_rows: summary.skipped_rows,
             dead_lettered_rows: summary.dead_lettered_rows,
             drifted_tables: subscription.stored.drift().list(),
@@ -276,7 +290,7 @@ impl<'a> LagCalculator<'a> {
                 it
             }));
             let reader = readers.get(&Some(name.clone())).copied();
-            let status = self.cursor(name, &cursor, reader);
+            let status = self.cursor(name, &cursor, reader.unwrap_or(unread));
             parts.push((status.state, cursor.token().map(|token| token.at)));
             cursors.push(status);
         }
@@ -295,7 +309,7 @@ impl<'a> LagCalculator<'a> {
             name: subscription.name.clone(),
             source: self.source.name.clone(),
             flow: FlowStatus {
-                state: (parts.iter().map(|(state, _)| *state).max()).unwrap_or(State::Idle),
+                state: (parts.iter().map(|(state, _)| *state).max()).unwrap_or(unread),
                 position: self.name(slowest),
                 lag: self.lag(slowest),
                 totals: summary.totals,
@@ -305,6 +319,8 @@ impl<'a> LagCalculator<'a> {
                 waiting: sink.as_ref().and_then(|it| it.flow.waiting.clone()),
             },
             latency: summary.latency,
+            is_standby,
+            leader: None,
             sink,
             cursors,
             clients,

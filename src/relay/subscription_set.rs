@@ -11,7 +11,7 @@ use jiff::tz::TimeZone;
 
 use super::StartError;
 use super::settings::{Settings, SubscriptionSettings};
-use crate::feed::{StartPosition, Subscription};
+use crate::feed::{Role, StartPosition, Subscription};
 use crate::runtime::tls;
 use crate::server::canal::Destination;
 use crate::server::{ServedSource, ServedSubscription, SubscriptionSet};
@@ -87,7 +87,7 @@ impl SubscriptionRegistry {
         };
         self.stored.retain(|_, stored| stored.strong_count() > 0);
         for (index, new, old) in made {
-            let stored = self.stored(new, &sources[new.source])?;
+            let stored = self.stored(new, &sources[new.source], settings.cluster.is_some())?;
             let served = Arc::new(served(index, new, &sources[new.source], stored, old));
             (self.by_index).resize(self.by_index.len().max(index + 1), Weak::new());
             self.by_index[index] = Arc::downgrade(&served);
@@ -112,6 +112,7 @@ impl SubscriptionRegistry {
         &mut self,
         settings: &SubscriptionSettings,
         source: &ServedSource,
+        is_in_cluster: bool,
     ) -> Result<Arc<Subscription>, StoreError> {
         let known = (self
             .stored
@@ -122,6 +123,9 @@ impl SubscriptionRegistry {
         }
         let directory = (self.data_dir).subscription_directory(&source.name, &settings.name);
         let stored = Subscription::open(&directory, Arc::clone(&source.log), &settings.rules)?;
+        if is_in_cluster {
+            stored.set_role(Role::Standby);
+        }
         let stored = Arc::new(stored);
         *known = Arc::downgrade(&stored);
         Ok(stored)
@@ -182,6 +186,18 @@ fn served(
             .map_or_else(Arc::default, |(served, _)| {
                 Arc::clone(&served.credentials_id)
             }),
+        settings_digest: settings_digest(new),
         is_retired: false.into(),
     }
+}
+
+/// It leaves out the keys that may hold a password.
+fn settings_digest(settings: &SubscriptionSettings) -> String {
+    let mut checksum = crc32fast::Hasher::new();
+    for (key, digest) in &settings.digests.0 {
+        if key != "sink" && !LOGIN_KEYS.contains(&key.as_str()) {
+            checksum.update(&[key.as_bytes(), digest].concat());
+        }
+    }
+    format!("{:08x}", checksum.finalize())
 }

@@ -115,14 +115,7 @@ impl Supervisor {
                 output.lines.push(format!("changed source {}", source.name));
             }
         }
-        for it in &removed {
-            let is_its_own = |label: &str| {
-                label
-                    .split_once('/')
-                    .is_some_and(|(name, _)| name == it.name)
-            };
-            it.source.snapshots.stop(is_its_own);
-        }
+        removed.iter().for_each(|it| it.stop_snapshots());
         *lock(&relay_state.subscription_set) = Arc::clone(&new);
         self.settings = settings;
         self.sinks.notify_reload();
@@ -316,6 +309,17 @@ fn keep_restart_only_settings(old: &Settings, new: &mut Settings) -> Vec<String>
         keep("listen.mysql", &old.listen.mysql, &mut new.listen.mysql),
         keep("listen.canal", &old.listen.canal, &mut new.listen.canal),
         keep("listen.http", &old.listen.http, &mut new.listen.http),
+        keep(
+            "listen.http_tls",
+            &old.listen.http_tls,
+            &mut new.listen.http_tls,
+        ),
+        keep(
+            "listen.http_password",
+            &old.listen.http_login,
+            &mut new.listen.http_login,
+        ),
+        keep("cluster", &old.cluster, &mut new.cluster),
         keep("limits", &old.limits, &mut new.limits),
     ]);
     for source in &mut new.sources {

@@ -9,6 +9,7 @@ mod snapshots;
 mod spill;
 
 use std::collections::HashMap;
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -19,6 +20,7 @@ use cdc::schema::SchemaHistory;
 use cdc::snapshot::SnapshotMode;
 use cdc::url::ServerUrl;
 use jiff::tz::TimeZone;
+use sinks::host::JournalRecord;
 
 pub(crate) use self::core::Core;
 pub(crate) use self::password::Password;
@@ -29,7 +31,8 @@ use crate::runtime::{self, Watch};
 use crate::snapshot::{SnapshotConsumer, Snapshots};
 use crate::source::{LiveSettings, SourceProbe};
 use crate::status::{LastError, MetricsGroup};
-use crate::store::{Log, RelayIdentity, lock};
+use crate::store::state_file::{self, StateFile};
+use crate::store::{Log, RelayIdentity, StoreError, lock};
 
 /// The state that all cores share.
 pub(crate) struct RelayState {
@@ -128,6 +131,8 @@ pub(crate) struct ServedSubscription {
     pub sink_kind: Option<String>,
     /// Shared by consecutive versions that accept the same credentials.
     pub credentials_id: Arc<()>,
+    /// Of the settings that shape its changes. It reveals no password.
+    pub settings_digest: String,
     pub is_retired: AtomicBool,
 }
 
@@ -137,6 +142,34 @@ impl ServedSubscription {
     pub(crate) fn is_retired(&self) -> bool {
         self.is_retired.load(Ordering::SeqCst)
     }
+
+    /// Stops the snapshot workers of its cursors. Blocks.
+    pub(crate) fn stop_snapshots(&self) {
+        let is_own = |label: &str| {
+            label
+                .split_once('/')
+                .is_some_and(|(name, _)| name == self.name)
+        };
+        self.source.snapshots.stop(is_own);
+    }
+
+    /// The journal of its sink. Blocks.
+    pub(crate) fn load_journal(&self) -> Result<Option<JournalRecord>, StoreError> {
+        state_file::load(&self.journal_path())
+    }
+
+    pub(crate) fn save_journal(&self, record: &JournalRecord) -> Result<(), StoreError> {
+        state_file::save(&self.journal_path(), record)
+    }
+
+    fn journal_path(&self) -> PathBuf {
+        (self.source.log.directory()).join(format!("sink-{}.state", self.name))
+    }
+}
+
+impl StateFile for JournalRecord {
+    const KIND: &str = "sink";
+    const VERSION: u32 = 1;
 }
 
 /// As [`runtime::timeout`], with no limit for `None`.

@@ -41,8 +41,26 @@ impl CursorSnapshots {
             }
             found => found?.filter(|_| !was_pending),
         };
+        if let Some(token) = found {
+            self.truncate_adopted(token).await?;
+        }
         self.start_worker().await?;
         Ok(found)
+    }
+
+    /// Call it with the consumer's position before reading, in case another relay was the leader.
+    pub(crate) async fn truncate_adopted(&self, token: ResumeToken) -> Result<(), StoreError> {
+        let (queue, role) = (
+            Arc::clone(self.cursor.snapshots()),
+            self.subscription.stored.role(),
+        );
+        match queue.is_adopted() {
+            true => {
+                (STATE_WRITES.run(move || queue.truncate_adopted(token, || role.share_state())))
+                    .await
+            }
+            false => Ok(()),
+        }
     }
 
     /// Requests a snapshot of every table if the cursor is new. Call it before the cursor is placed,
@@ -115,7 +133,10 @@ impl CursorSnapshots {
     /// Starts the worker if there is anything to do.
     pub(crate) async fn start_worker(&self) -> Result<(), StoreError> {
         let (subscription, queue) = (&self.subscription, self.cursor.snapshots());
-        if subscription.is_retired() {
+        if subscription.is_retired()
+            || queue.is_adopted()
+            || !subscription.stored.role().is_active()
+        {
             return Ok(());
         }
         queue.set_rules(self.covered_rules());
@@ -136,7 +157,12 @@ impl CursorSnapshots {
             |cause: String| StoreError::Refused(format!("cannot start a snapshot: {cause}"));
         let filter = TableFilter::compile(std::slice::from_ref(&subscription.rules));
         let own = Arc::new(filter.map_err(|it| refused(it.to_string()))?);
+        let role = subscription.stored.role();
+        if role.lease().is_some() {
+            self.cursor.snapshots().require_sharing();
+        }
         let job = SnapshotJob {
+            role,
             label: self.cursor.label().to_owned(),
             version: self.version(),
             queue: Arc::clone(self.cursor.snapshots()),

@@ -29,7 +29,7 @@ use cdc::schema::SchemaHistory;
 pub(crate) use self::planner::is_copyable;
 pub(crate) use self::table::quoted_name;
 use crate::client::ClientError;
-use crate::feed::{ChangeError, SnapshotQueue, Subscriber};
+use crate::feed::{ChangeError, Role, SnapshotQueue, Subscriber};
 use crate::runtime::Worker;
 use crate::source::LiveSettings;
 use crate::store::{Log, SchemaJournal, StoreError, lock};
@@ -69,6 +69,7 @@ pub(crate) struct SnapshotJob {
     pub covered_rules: Option<TableRules>,
     pub rules: Arc<ChangeRules>,
     pub consumer: SnapshotConsumer,
+    pub role: Role,
 }
 
 /// The workers of one source. Its methods block, and dropping it stops them all.

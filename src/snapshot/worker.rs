@@ -221,6 +221,8 @@ impl Context {
         let report = self.progress.prepare(&bodies, &self.plan);
         let plan = (&mut self.plan, &self.source.schemas);
         self.job.queue.publish(place, bodies, plan, fulfilled)?;
+        // Readers wait until the entries are shared. The cluster's thread repeats a failed attempt.
+        _ = self.job.role.share_state();
         self.progress.record(report, &self.plan);
         Ok(())
     }

@@ -108,6 +108,12 @@ impl Ingest {
         let resumed_at = self.appender.writer().committed();
         let (mut refreshed, mut refresh_due) = (Instant::now(), false);
         loop {
+            // One sync covers all the commits that arrived during the last.
+            if stream.take_ack_request()
+                && let Some((file, offset)) = self.appender.writer().log().sync_events()?
+            {
+                stream.acknowledge(&file.name, offset).await?;
+            }
             match self.next_item(&mut stream, &mut session).await? {
                 DumpItem::Events(events) => self.appender.append(events)?,
                 DumpItem::File(name) => {

@@ -7,7 +7,7 @@ use cdc::change::{Checkpoint, file_id};
 use cdc::url::ServerUrl;
 
 use super::follow::FileHead;
-use super::{IngestError, SourceSettings};
+use super::{IngestError, SharedSchemas, SourceSettings};
 use crate::client::Connection;
 use crate::feed::StartPosition;
 
@@ -18,6 +18,17 @@ const HEARTBEAT: std::time::Duration = std::time::Duration::from_secs(3);
 /// name.
 pub(crate) type SinkCheckpoints =
     Arc<dyn Fn() -> Pin<Box<dyn Future<Output = Vec<(String, Checkpoint)>>>> + Send + Sync>;
+
+/// What a cluster has for a relay that begins a log.
+#[derive(Default)]
+pub(crate) struct ClusterStart {
+    /// The positions that the log must have, each with its subscription's name.
+    pub checkpoints: Vec<(String, Checkpoint)>,
+    pub schemas: Option<SharedSchemas>,
+}
+
+pub(crate) type ReadClusterStart =
+    Arc<dyn Fn() -> Pin<Box<dyn Future<Output = ClusterStart>>> + Send + Sync>;
 
 /// The file that contains `start`.
 pub(super) async fn first_file(
@@ -102,16 +113,16 @@ pub(super) async fn oldest_needed_file(
         match found {
             Some(file) if index_of(&file) < index_of(&first) => {
                 tracing::info!(
-                    "source {source}: the new log reaches back to {file}, since the target of \
-                     sink {subscription} is at {checkpoint}"
+                    "source {source}: the new log reaches back to {file}, since subscription \
+                     {subscription} is at {checkpoint}"
                 );
                 first = file;
             }
             Some(_) => {}
             None => tracing::error!(
-                "source {source}: the target of sink {subscription} is at {checkpoint}, and the \
-                 source no longer has the changes that follow; copy the source's rows to the \
-                 target again, and choose where to resume with `binrelay seek`"
+                "source {source}: subscription {subscription} is at {checkpoint}, and the \
+                 source no longer has the changes that follow; copy the source's rows to its \
+                 consumer again, and choose where to resume with `binrelay seek`"
             ),
         }
     }

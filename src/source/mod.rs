@@ -18,13 +18,14 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 pub(crate) use appender::LogAppender;
+use cdc::change::Checkpoint;
 use cdc::protocol::mysql::ProtocolError;
 use cdc::protocol::mysql::reply::ServerError;
 use cdc::url::ServerUrl;
-pub(crate) use locate::SinkCheckpoints;
+pub(crate) use locate::{ClusterStart, ReadClusterStart, SinkCheckpoints};
 pub(crate) use probe::{ProbeError, SourceProbe, SourceState};
 pub(crate) use repair::repair_next;
-pub(crate) use schema::{SchemaFollower, read_schemas};
+pub(crate) use schema::{SchemaFollower, SharedSchemas, read_schemas};
 pub(crate) use settings::{LiveSettings, SourceSettings};
 
 use self::retry::RetryPolicy;
@@ -50,6 +51,10 @@ const SERVED_VARIABLES: [&str; 12] = [
     "time_zone",
     "version_comment",
 ];
+
+pub(crate) const SEMI_SYNC_IS_OFF: &str = "`semi_sync` is set, but the server does not wait for \
+    acknowledgements; install its semi-sync plugin before the relay connects, and set \
+    rpl_semi_sync_source_enabled, or rpl_semi_sync_master_enabled";
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum IngestError {
@@ -131,6 +136,8 @@ pub(crate) struct Ingest {
     pub probe: Arc<SourceProbe>,
     /// Asked only while the log is empty.
     pub sink_checkpoints: Option<SinkCheckpoints>,
+    /// Asked until the schema history is complete.
+    pub cluster_start: Option<ReadClusterStart>,
 }
 
 impl Ingest {
@@ -250,6 +257,7 @@ impl Ingest {
             self.pending_latest
                 .resolve(timeline, &connection.binlog_end().await?)?;
         }
+        let mut checkpoints = self.read_cluster_start().await;
         let file = match (
             self.appender.writer().last_transaction(),
             &self.sink_checkpoints,
@@ -257,16 +265,44 @@ impl Ingest {
             (None, Some(read)) => {
                 let _waiting = (self.appender.meter())
                     .waiting_for("the positions in its sinks' targets".into());
-                locate::oldest_needed_file(&mut connection, &self.settings, file, read().await)
+                checkpoints.extend(read().await);
+                locate::oldest_needed_file(&mut connection, &self.settings, file, checkpoints)
                     .await?
             }
             _ => file,
         };
         let mut session = SchemaConnection::default();
         self.complete_schemas(&mut session).await;
+        if self.settings.semi_sync {
+            self.begin_semi_sync(&mut connection).await?;
+        }
         let stream = connection.dump(self.server_id(), (&file, offset), self.settings.heartbeat);
         self.follow(stream.await?, offset.into(), session, followed)
             .await
+    }
+
+    /// Takes the cluster's schemas, and returns the positions that a new log must have.
+    async fn read_cluster_start(&mut self) -> Vec<(String, Checkpoint)> {
+        let is_seeded = self.appender.schema().journal().schemas().is_seeded();
+        let Some(read) = self.cluster_start.clone().filter(|_| !is_seeded) else {
+            return Vec::new();
+        };
+        let waiting = (self.appender.meter()).waiting_for("the cluster's positions".into());
+        let (start, end) = (read().await, self.appender.writer().log().end());
+        drop(waiting);
+        if let Some(schemas) = start.schemas {
+            self.appender.schema().inherit(schemas, end);
+        }
+        start.checkpoints
+    }
+
+    async fn begin_semi_sync(&self, connection: &mut Connection) -> Result<(), IngestError> {
+        // The request for a dump acknowledges everything before its position.
+        self.appender.writer().log().sync()?;
+        if !connection.request_semi_sync().await? {
+            tracing::warn!("source {}: {SEMI_SYNC_IS_OFF}", self.settings.name);
+        }
+        Ok(())
     }
 
     /// Logs in, makes sure that this is the log's own server, and records its identity.

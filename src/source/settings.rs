@@ -31,6 +31,8 @@ pub(crate) struct SourceSettings {
     /// How often an idle source sends a heartbeat. Three silent periods, and at least three
     /// seconds, end the connection.
     pub heartbeat: Duration,
+    /// Whether to acknowledge each commit once it is synced.
+    pub semi_sync: bool,
     /// A MySQL port for this source alone.
     pub listen: Option<SocketAddr>,
     /// A replica that snapshots read from. `None`: the server that the log follows.
@@ -55,6 +57,7 @@ impl SourceSettings {
             retain_size: 100 << 30,
             retain_age: Duration::from_secs(7 * 24 * 3600),
             heartbeat: Duration::from_secs(2),
+            semi_sync: false,
             listen: None,
             snapshot_url: None,
             snapshot_threads: 2,
@@ -99,6 +102,7 @@ impl LiveSettings {
         let still_holds = |now: &SourceSettings| {
             now.urls().eq(used.urls())
                 && (now.server_id, now.heartbeat) == (used.server_id, used.heartbeat)
+                && now.semi_sync == used.semi_sync
         };
         _ = self.0.subscribe().wait_for(|now| !still_holds(now)).await;
     }

@@ -74,6 +74,8 @@ impl StatusReport {
         let dead = |name| format!("thread {name} has died; see the log, and restart the relay");
         let mut unhealthy = Vec::from_iter(dead_threads.iter().map(dead));
         let mut unready = unhealthy.clone();
+        let errors = self.cluster.iter().flat_map(|it| &it.error);
+        unhealthy.extend(errors.map(|it| format!("cluster: {}", it.message)));
         for source in &self.sources {
             let about = |what: String| format!("source {} {what}", source.name);
             let problem = match source.flow.state {
@@ -111,7 +113,12 @@ impl StatusReport {
                 .iter()
                 .filter_map(|it| it.error.as_ref());
             let snapshots = errors.map(|it| format!("is retrying its snapshot: {}", it.message));
-            let problems = problem.into_iter().chain(drift).chain(snapshots);
+            // The leader reports those.
+            let of_leader = drift
+                .into_iter()
+                .chain(snapshots)
+                .filter(|_| !subscription.is_standby);
+            let problems = problem.into_iter().chain(of_leader);
             unhealthy.extend(problems.map(|what| format!("subscription {name} {what}")));
         }
         unready.extend(is_stopping.then(|| "the relay is stopping".into()));

@@ -20,6 +20,8 @@ pub(crate) struct StatusReport {
     pub readiness: HealthCheck,
     /// Why the last reload changed nothing, until one succeeds.
     pub reload_error: Option<LastError>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cluster: Option<ClusterStatus>,
     /// In the order of the configuration.
     pub sources: Vec<SourceStatus>,
     /// By name.
@@ -33,12 +35,44 @@ pub(crate) struct HealthCheck {
     pub reasons: Vec<String>,
 }
 
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct ClusterStatus {
+    /// This relay's address.
+    pub relay: String,
+    /// By address. Empty while this relay is cut off from ZooKeeper.
+    pub relays: Vec<RelayStatus>,
+    pub error: Option<LastError>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct RelayStatus {
+    /// That of its Canal port.
+    pub address: String,
+    /// The URL of its status page.
+    pub page: String,
+    pub is_healthy: bool,
+    /// Subscriptions, by name.
+    pub leads: Vec<String>,
+    /// Those that it could take over now.
+    pub stands_by_for: Vec<String>,
+}
+
+/// A subscription on the relay that leads it, about a second ago.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct LeaderStatus {
+    pub relay: String,
+    #[serde(flatten)]
+    pub flow: FlowStatus,
+}
+
 /// From best to worst.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum State {
     /// A subscription or cursor that nobody is reading.
     Idle,
+    /// Another relay of the cluster delivers it, or is about to.
+    Standby,
     /// Connecting for the first time, or waiting for the log to reach its start.
     #[default]
     Starting,
@@ -58,6 +92,7 @@ impl State {
     pub(crate) fn name(self) -> &'static str {
         match self {
             Self::Idle => "idle",
+            Self::Standby => "standby",
             Self::Starting => "starting",
             Self::Streaming => "streaming",
             Self::CatchingUp => "catching_up",
@@ -183,6 +218,11 @@ pub(crate) struct SubscriptionStatus {
     /// From a batch's arrival in the log until it is written to a client or confirmed by the sink.
     /// A reader that is catching up gives no samples.
     pub latency: Latency,
+    /// In a cluster, whether this relay leaves its sink and Canal clients to another.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_standby: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub leader: Option<LeaderStatus>,
     pub sink: Option<SinkStatus>,
     pub cursors: Vec<CursorStatus>,
     /// Those that are reading, oldest first.

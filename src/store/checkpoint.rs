@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use binlog::format::ServerVersion;
 use binlog::gtid::GtidSet;
+use binlog::position::LogOffset;
 use cdc::change::{Checkpoint, ResumeToken, file_id};
 
 use super::{Log, LogFile, LogPosition, StoreError};
@@ -39,6 +40,21 @@ impl Log {
             false => GtidSet::default(),
         };
         Ok(file.checkpoint(token, gtids))
+    }
+
+    /// The checkpoint of the last transaction boundary at or before `at`. `None` if its file is not
+    /// in the log. Blocks.
+    pub(crate) fn checkpoint_before(
+        &self,
+        at: LogOffset,
+    ) -> Result<Option<Checkpoint>, StoreError> {
+        let Some(file) = self.file(at.file) else {
+            return Ok(None);
+        };
+        let (found, _) = self.seek_offset(&file, at.offset)?;
+        let token = ResumeToken::before(found.log_offset());
+        let gtids = Some(found.executed.gtids).filter(|_| self.logs_gtids());
+        Ok(Some(file.checkpoint(token, gtids.unwrap_or_default())))
     }
 
     /// The checkpoint's position in this relay's log. `None` if the log does not have it, or not

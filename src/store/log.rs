@@ -258,6 +258,17 @@ impl Log {
     /// Makes everything up to the end durable, and returns that end. State that refers to the log
     /// may be saved only up to there.
     pub(crate) fn sync(&self) -> Result<LogOffset, StoreError> {
+        self.sync_with(true)
+    }
+
+    /// Makes the committed events durable, and returns their end. It saves the second sync that
+    /// records that end: recovery keeps every intact transaction beyond the recorded one.
+    pub(crate) fn sync_events(&self) -> Result<Option<(Arc<LogFile>, u64)>, StoreError> {
+        let end = self.sync_with(false)?;
+        Ok(self.file(end.file).map(|file| (file, end.offset)))
+    }
+
+    fn sync_with(&self, records_end: bool) -> Result<LogOffset, StoreError> {
         let mut doubtful_until = lock(&self.failed_sync_end);
         if self.is_closed.load(Ordering::Relaxed) {
             return Err(StoreError::Refused(
@@ -286,6 +297,9 @@ impl Log {
                 // That includes whatever has been written beyond the end.
                 *doubtful_until = file.at(handle.file().metadata().map_or(u64::MAX, |it| it.len()));
                 return Err(error);
+            }
+            if !records_end {
+                return Ok(end);
             }
             if let Some(synced) = gtids.map(|gtids| Synced { at: end, gtids }) {
                 self.edit(ManifestEdit::Synced(synced.clone()), |state| {

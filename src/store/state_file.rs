@@ -30,7 +30,7 @@ pub(super) fn read(path: &Path) -> Result<Option<Vec<u8>>, StoreError> {
     }
 }
 
-pub(super) fn decode<T: StateFile>(path: &Path, bytes: &[u8]) -> Result<T, StoreError> {
+pub(crate) fn decode<T: StateFile>(path: &Path, bytes: &[u8]) -> Result<T, StoreError> {
     let damaged = |cause: String| StoreError::DamagedState {
         path: path.to_owned(),
         cause,
@@ -61,7 +61,7 @@ pub(crate) fn save<T: StateFile>(path: &Path, state: &T) -> Result<(), StoreErro
 }
 
 /// Two lines.
-pub(super) fn encode<T: StateFile>(path: &Path, state: &T) -> Result<Vec<u8>, StoreError> {
+pub(crate) fn encode<T: StateFile>(path: &Path, state: &T) -> Result<Vec<u8>, StoreError> {
     let mut body = serde_json::to_vec(state)
         .map_err(io::Error::other)
         .at(path)?;

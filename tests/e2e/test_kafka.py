@@ -1,14 +1,17 @@
 """The Kafka sink against a real broker, read back by Kafka's own consumer."""
 
+import itertools
 import json
 import re
+import shutil
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pymysql
 import pytest
 
-from e2e import changes, checking, queues
+from e2e import changes, checking, operating, queues
 from e2e.queues import SHOP, ids, subscription, wait_for_ids
 from harness.kafka import PARTITIONS, PASSWORD, STRANGER, WRITER, Kafka
 from harness.matrix import matrix
@@ -294,3 +297,51 @@ def test_check_tries_keys_and_partitions(lab, kafka, sink, topic):
         assert report.has(f"subscription {name}", "error", f"is compacted, so it refuses the messages of {whose}")
     assert report.has("subscription misspelled", "warning", "`ID` of shop.orders, `region` of shop.orders")
     assert report.has("subscription wide", "error", "has no partition 2")
+
+
+def test_exactly_once_across_kills_and_a_lost_data_directory(lab, kafka, sink, topic):
+    source, numbers = shop(lab, 0), itertools.count(1)
+    source.set_global(max_binlog_size=16 << 10)
+    relay = lab.relay(source, {"once": subscription(sink | {"exactly_once": True})})
+    wait_for_ids(kafka, topic, 0)
+
+    def write(count):
+        source.sql(";".join(f"INSERT INTO shop.orders VALUES ({next(numbers)}, 'note')" for _ in range(count)))
+
+    with ThreadPoolExecutor(1) as writer:
+        for fault in ("kill", "lose", "kill", "broker", "kill"):
+            writing, count = writer.submit(write, 300), kafka.count(topic)
+            until(lambda count=count: kafka.count(topic) > count, "more messages")
+            if fault == "broker":
+                kafka.kill()
+                kafka.start()
+            else:
+                relay.kill()
+                if fault == "lose":
+                    shutil.rmtree(relay.data)
+                    relay.config["source"]["main"]["start"] = relay.config["subscription"]["once"]["start"] = "latest"
+                relay.start()
+            writing.result()
+    insert(source, last := next(numbers))
+    assert ids(wait_for_ids(kafka, topic, last)) == list(map(str, range(last + 1)))
+
+    before = source.position()
+    insert(source, last + 1)
+    wait_for_ids(kafka, topic, last + 1)
+    operating.command(relay, "seek", "once", operating.place(before))
+    insert(source, last + 2)
+    assert ids(wait_for_ids(kafka, topic, last + 2))[last:] == [str(last + it) for it in (0, 1, 1, 2)]
+
+
+def test_exactly_once_commits_no_part_of_the_change_that_it_stops_at(lab, kafka, sink, topic):
+    kafka.create(topic, 1, "max.message.bytes=20000")
+    source = lab.server(options={"binlog-row-event-max-size": "1048576"})
+    source.sql(SHOP)
+    insert(source, 1)
+    source.sql("INSERT INTO shop.orders VALUES (2, 'note'), (3, REPEAT('x', 30000)), (4, 'note')")
+    relay = lab.relay(source, {"once": subscription(sink := sink | {"exactly_once": True})})
+    relay.wait_for_log(r"sink once has stopped: .* the row of shop\.orders with id=3 .* too large")
+    assert ids(wait_for_ids(kafka, topic, 1)) == ["1"]
+    sink["on_oversized_row"] = "skip"
+    queues.reload(relay)
+    assert ids(wait_for_ids(kafka, topic, 4)) == ["1", "2", "4"]

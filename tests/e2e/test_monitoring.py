@@ -1,9 +1,12 @@
 """`binrelay status` and the HTTP port, with the alert rules and the dashboard that read its metrics."""
 
+import base64
 import contextlib
+import http.client
 import json
 import re
 import socket
+import ssl
 import subprocess
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +15,7 @@ import pytest
 
 from e2e import canal_wire
 from e2e.queues import SHOP
-from harness import ports, process
+from harness import certificate, ports, process
 from harness.monitoring import metrics, promtool, request, status
 from harness.relay import DRIVERS, binary
 from harness.wait import DEADLINE, until
@@ -132,6 +135,31 @@ def test_probes_tell_an_idle_source_from_one_that_is_silent_or_refuses(lab):
 
 
 @ONE_DRIVER
+def test_tls_and_a_login_leave_the_probes_open(lab):
+    authority = certificate.create(lab.directory, "authority")
+    public, private = certificate.create(lab.directory, "localhost", signed_by=authority)
+    source = {"main": {"url": f"mysql://repl@{ports.HOST}:{ports.reserve()}"}}
+    relay = lab.idle_relay({"source": source, "subscription": {}, "tls": {"certificate": str(public), "key": str(private)}})
+    relay.config["listen"] |= {"http_tls": True, "http_user": "viewer", "http_password": "p:ässword"}
+    relay.start()
+    relay.wait_for_log("HTTP port: https://")
+
+    def get(path, login=None):
+        context = ssl.create_default_context(cafile=authority[0])
+        context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+        headers = {"Authorization": "Basic " + base64.b64encode(login.encode()).decode()} if login else {}
+        with contextlib.closing(http.client.HTTPSConnection("localhost", relay.ports["http"], context=context)) as client:
+            client.request("GET", path, headers=headers)
+            reply = client.getresponse()
+            return reply.status, reply.read().decode()
+
+    for path in ("/", "/status.json", "/metrics"):
+        assert [get(path, it)[0] for it in (None, "viewer:wrong", "other:p:ässword", "viewer:p:ässword")] == [401] * 3 + [200]
+    for path in ("/healthz", "/readyz"):
+        assert get(path) == (503, "log in to see why\n")
+        assert "source main" in get(path, "viewer:p:ässword")[1]
+
+
 def test_requests_are_read_only_and_bounded(lab):
     relay = lab.relay(lab.server())
     address = (ports.HOST, relay.ports["http"])

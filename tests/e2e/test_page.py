@@ -1,5 +1,6 @@
 """The HTTP port's page in Chromium. With BINRELAY_TEST_SCREENSHOTS set to a directory, it leaves pictures there."""
 
+import contextlib
 import os
 from pathlib import Path
 
@@ -7,11 +8,13 @@ import pytest
 from pymysql.constants import COMMAND
 
 from e2e import canal_wire, snapshots
+from e2e.cluster import Cluster
 from e2e.queues import SHOP
 from harness import ports
 from harness.browser import Browser
 from harness.relay import DRIVERS
 from harness.wait import until
+from harness.zookeeper import ZooKeeper
 
 pytestmark = [pytest.mark.full, pytest.mark.every_driver, pytest.mark.parametrize("driver", DRIVERS[:1])]
 
@@ -110,3 +113,15 @@ def test_it_shows_how_far_a_snapshot_is(lab):
         picture(browser, "snapshot")
         wait_for_text(browser, "[data-name=copy]", "Snapshot for sink: done, 1 of 1 table")
         assert browser.complaints() == []
+
+
+def test_a_standbys_page_shows_every_relay(lab):
+    source = lab.server()
+    with contextlib.closing(ZooKeeper()) as zookeeper, Cluster(lab, zookeeper, source, {"all": {}}) as cluster:
+        leader = cluster.add()
+        cluster.wait_until_leading(leader)
+        standby, address = cluster.add(), leader.config["listen"]["canal"]
+        with Browser(lab) as browser:
+            browser.open(f"http://{standby.config['listen']['http']}/")
+            wait_for_text(browser, "#cluster", address, "leads all", "stands by for all")
+            wait_for_text(browser, ".subscription", "standby", f"Standing by for {address}")

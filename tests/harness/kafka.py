@@ -88,8 +88,12 @@ class Kafka:
     def count(self, *topics: str) -> int:
         return int(self._ask("count", *self.topics().intersection(topics))[0])
 
+    def count_records(self, topic: str) -> int:
+        """Unlike `count`, which adds up offsets, it leaves out what transactions add."""
+        return int(self._ask("records", topic)[0])
+
     def read(self, topic: str) -> list[Record]:
-        """All that the topic holds now, in order within each partition."""
+        """All that is committed to the topic now, in order within each partition."""
 
         def record(partition: str, chosen: str, *parts: str) -> Record:
             key, value = (None if part == "-" else base64.b64decode(part) for part in parts)
@@ -143,6 +147,8 @@ class Kafka:
             "authorizer.class.name": "org.apache.kafka.metadata.authorizer.StandardAuthorizer",
             "super.users": f"User:ANONYMOUS;User:{WRITER}",
             "num.partitions": PARTITIONS,
+            **dict.fromkeys(("offsets.topic.replication.factor", "offsets.topic.num.partitions"), 1),
+            **{f"transaction.state.log.{it}": 1 for it in ("replication.factor", "min.isr", "num.partitions")},
             "num.network.threads": 1,
             "num.io.threads": 2,
             "log.cleaner.enable": "false",

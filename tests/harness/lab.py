@@ -67,15 +67,16 @@ class Lab(contextlib.AbstractContextManager["Lab"]):
         gtids: bool = True,
         options: mysqld.Options | None = None,
         shared: bool = True,
+        syncs: bool = False,
     ) -> Server:
         """A running server with no data and an empty binlog.
 
         Unless it has `options` it may be used again, so pass `shared=False` before leaving any
         state that `Server.reset` does not undo.
         """
-        pool = self._pool if shared and not options else None
+        pool = self._pool if shared and not (options or syncs) else None
         reused = pool.take(version) if pool else None
-        server = reused or Server(version, _temporary_directory(self._parent), options)
+        server = reused or Server(version, _temporary_directory(self._parent), options, syncs=syncs)
         self._servers.append(server)
         if pool:
             self._shared.append(server)

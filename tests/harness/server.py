@@ -22,8 +22,9 @@ class Server:
     `root` is the login for queries and `login` the one for replication.
     """
 
-    def __init__(self, version: str, directory: Path, options: mysqld.Options | None = None) -> None:
+    def __init__(self, version: str, directory: Path, options: mysqld.Options | None = None, *, syncs: bool = False) -> None:
         self.version = version
+        self._syncs = syncs
         self.is_mariadb = version == programs.MARIADB
         self.directory = directory
         self.data = directory / "data"
@@ -44,7 +45,7 @@ class Server:
     def start(self) -> None:
         """Starts the server, or starts it again, and waits until it answers."""
         # No option turns off every sync, and those of DDL would take most of a test's time.
-        never_sync = seccomp.answer(seccomp.SYNC_CALLS, 0)
+        never_sync = None if self._syncs else seccomp.answer(seccomp.SYNC_CALLS, 0)
         self._process = Process(
             mysqld.command(self.version, self.data, self._options), self.log, before_exec=never_sync
         )

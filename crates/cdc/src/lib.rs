@@ -6,6 +6,7 @@
 pub mod change;
 pub mod counter;
 pub mod diagnostic;
+pub mod epoch;
 pub mod executed;
 pub mod filter;
 #[cfg(any(test, fuzzing))]
@@ -17,6 +18,5 @@ pub mod reloadable;
 pub mod sample;
 pub mod schema;
 pub mod snapshot;
-pub mod spare_buffers;
 pub mod sql;
 pub mod url;

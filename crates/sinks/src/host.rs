@@ -16,6 +16,7 @@ use cdc::change::parallel::{EncoderFactory, ParallelStream};
 use cdc::change::rules::ChangeRules;
 use cdc::change::{Checkpoint, ResumeToken, StreamConfig};
 use cdc::counter::Counts;
+use cdc::epoch::Epoch;
 use cdc::filter::TableFilter;
 use cdc::schema::SchemaHistory;
 use jiff::tz::TimeZone;
@@ -36,6 +37,8 @@ pub struct SinkContext {
     pub filter: (Arc<TableFilter>, usize),
     pub rules: Arc<ChangeRules>,
     pub time_zone: TimeZone,
+    /// That of the leader, in a cluster.
+    pub epoch: Option<Epoch>,
     /// The subscription's `start` setting, for messages. `None` if it starts with a snapshot.
     pub start: Option<String>,
     pub log: Rc<dyn SinkLog>,
@@ -170,7 +173,7 @@ pub trait SinkCursor {
     /// `None` if no record was ever saved. Blocks.
     fn load_journal(&self) -> Result<Option<JournalRecord>, SinkError>;
 
-    /// Blocks until the record is on disk.
+    /// Blocks until the record is on disk, and in a cluster also in ZooKeeper.
     fn save_journal(&self, record: &JournalRecord) -> Result<(), SinkError>;
 }
 

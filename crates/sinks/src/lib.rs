@@ -116,6 +116,16 @@ trait Sink {
         tokio::time::sleep(TICK).await;
     }
 
+    /// Whether the target keeps confirmed batches only after [`Sink::commit`].
+    fn is_transactional(&self) -> bool {
+        false
+    }
+
+    /// Commits the batches that were sent, which are all confirmed, with the position `end`.
+    async fn commit(&mut self, _end: ResumeToken) -> Result<(), SinkError> {
+        Ok(())
+    }
+
     /// Drops the connection and all unconfirmed batches.
     async fn close(&mut self);
 }
@@ -134,7 +144,7 @@ pub fn run<'a>(
         match settings {
             #[cfg(feature = "kafka")]
             SinkSettings::Kafka(settings, queue) => {
-                let broker = kafka::Kafka::new(settings, shared());
+                let broker = kafka::Kafka::new(settings, context.epoch.is_some(), shared());
                 let sink = QueueSink::new(broker, queue, &context, shared());
                 driver::run(sink, context, &reporter, stop).await;
             }
@@ -168,6 +178,10 @@ pub fn read_checkpoint(
     time_limit: Duration,
 ) -> Result<Option<Checkpoint>, String> {
     let reading: LocalFuture<'_, _> = match settings {
+        #[cfg(feature = "kafka")]
+        SinkSettings::Kafka(settings, _) if settings.exactly_once == Some(true) => {
+            Box::pin(kafka::read_checkpoint(settings))
+        }
         #[cfg(feature = "sql")]
         SinkSettings::Sql(settings) => Box::pin(sql::read_checkpoint(settings, subscription)),
         SinkSettings::Elasticsearch(settings) => {

@@ -47,6 +47,10 @@ pub struct KafkaSettings {
     pub brokers: Vec<String>,
     /// Passed to librdkafka. Any value may be a password.
     pub properties: Vec<(String, Secret)>,
+    /// `None`: only in a cluster, where the transactional id also fences earlier leaders.
+    pub exactly_once: Option<bool>,
+    /// Holds the position of an exactly-once sink, and names its default transactional id.
+    pub position_topic: String,
 }
 
 /// How to connect to RocketMQ.

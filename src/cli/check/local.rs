@@ -8,6 +8,7 @@ use cdc::diagnostic::Diagnostic;
 use rustix::fs::{Access, access};
 
 use super::counted;
+use crate::relay::cluster;
 use crate::relay::control::{self, Request};
 use crate::relay::settings::{Settings, TlsFiles};
 use crate::runtime::tls;
@@ -35,6 +36,15 @@ pub(super) fn check(settings: &Settings) -> Vec<Diagnostic> {
         false => diagnostics.extend(ports(settings)),
     }
     diagnostics.extend(settings.tls.as_ref().map(certificate));
+    if let Some(cluster) = &settings.cluster {
+        diagnostics.push(match cluster::list_relays(&cluster.zookeeper) {
+            Ok(relays) => Diagnostic::ok(format!(
+                "ZooKeeper answers, and lists {}",
+                counted(relays.len(), "relay")
+            )),
+            Err(cause) => Diagnostic::error(cause),
+        });
+    }
     diagnostics
 }
 

@@ -44,6 +44,11 @@ pub(super) async fn check(
                 None => server.check_start(source).await,
             }
         }
+        if source.semi_sync && !server.connection.is_semi_sync_enabled().await? {
+            server
+                .diagnostics
+                .push(Diagnostic::warning(crate::source::SEMI_SYNC_IS_OFF));
+        }
         listing = Some(tables::list(&mut server.connection).await?);
         server.connection.close().await;
         Ok(())

@@ -141,6 +141,7 @@ fn settings(data_dir: &std::path::Path, listen: Option<SocketAddr>) -> Result<Se
     };
     let defaults = Listen::default();
     Ok(Settings {
+        cluster: None,
         data_dir: data_dir.to_owned(),
         threads: None,
         listen: Listen {

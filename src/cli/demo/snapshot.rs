@@ -24,6 +24,7 @@ pub(super) async fn follow(
     let filter = Arc::new(TableFilter::compile(std::slice::from_ref(rules))?);
     queue.reset(Some(SnapshotReason::Initial))?;
     source.snapshots.start_sample(SnapshotJob {
+        role: Default::default(),
         label: cursor.label().to_owned(),
         version: String::new(),
         queue: Arc::clone(&queue),

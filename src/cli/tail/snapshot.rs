@@ -24,6 +24,7 @@ impl TailSnapshot {
         let queue = Arc::new(SnapshotQueue::new(directory, Arc::clone(&relay.log)));
         queue.reset(Some(SnapshotReason::Initial))?;
         relay.snapshots.start(SnapshotJob {
+            role: Default::default(),
             label: "of tail".into(),
             version: String::new(),
             queue: Arc::clone(&queue),

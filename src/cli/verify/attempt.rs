@@ -82,6 +82,7 @@ impl Subject<'_> {
         ));
         queue.request_tables(tables)?;
         relay.snapshots.start(SnapshotJob {
+            role: Default::default(),
             label: "of verify".into(),
             version: String::new(),
             queue: Arc::clone(&queue),

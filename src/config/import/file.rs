@@ -37,8 +37,8 @@ const REASONS: [(&[&str], &str); 12] = [
         "a sink follows changes, and loads no existing rows",
     ),
     (
-        &["canal.zkServers", "canal.zookeeper.", "canal.register.ip"],
-        "binrelay does not use ZooKeeper, so give clients its address",
+        &["canal.zookeeper."],
+        "a cluster shares its cursors twice a second",
     ),
     (
         &["canal.admin.", "canal.instance.global.manager."],

@@ -55,7 +55,7 @@ impl Instance {
             .collect();
         let configured = positions::configured(file, by_gtid);
         if configured.is_some() && !client_starts.is_empty() {
-            file.warn("the cursors in meta.dat replace the start position here, as in Canal");
+            file.warn("the clients' cursors replace the start position here, as in Canal");
         }
         Some(Self {
             url: url(file, "master", &address),
@@ -181,7 +181,7 @@ fn white_lists(file: &File<'_>, clients: &[Client]) -> Vec<String> {
         1 if subscribed == own => {}
         1 => file.warn("the filter in meta.dat replaces canal.instance.filter.regex, as in Canal"),
         _ => file.warn(
-            "the clients in meta.dat have different filters, of which Canal used one for all; \
+            "its clients have different filters, of which Canal used one for all; \
              `include` has them all, and each client now gets what it subscribes to",
         ),
     }

@@ -95,8 +95,10 @@ fn server(directory: &Path, import: &mut Import) -> Result<Vec<Upstream>, String
             &directory.join(&name).join("instance.properties"),
             Some(&global),
         )?;
-        let cursors = cursor_file(directory, &name, &file);
-        let clients = cursors.map_or(Ok(Vec::new()), |path| positions::clients(&path))?;
+        let clients = match has_cursors_in_zookeeper(&name, &file) {
+            true => positions::clients_in_zookeeper(&file, &name)?,
+            false => positions::clients(&cursor_file(directory, &name, &file))?,
+        };
         if let Some(instance) = Instance::read(&file, &clients) {
             let source = join(&mut sources, &instance, &file);
             upstreams.push(upstream(&name, &source, &instance));
@@ -117,6 +119,9 @@ fn server(directory: &Path, import: &mut Import) -> Result<Vec<Upstream>, String
     let toml = &mut import.toml;
     if queue.is_none() {
         listen(&global, !login.0.is_empty()).write("listen", toml);
+    }
+    if let Some(servers) = global.text("canal.zkServers") {
+        cluster(&global, servers).write("cluster", toml);
     }
     for source in sources {
         (source.section(&global)).write(&format!("source.{}", source.name), toml);
@@ -176,17 +181,24 @@ fn destinations(directory: &Path, global: &File<'_>) -> Result<BTreeSet<String>,
     Ok(names)
 }
 
-/// `None` if Canal keeps the instance's cursors elsewhere.
-fn cursor_file(directory: &Path, name: &str, file: &File<'_>) -> Option<PathBuf> {
-    let layouts = [name, "global"].map(|it| file.text(&format!("canal.instance.{it}.spring.xml")));
-    if (layouts.into_iter().flatten().next()).is_some_and(|it| it.ends_with("default-instance.xml"))
-    {
-        file.warn(
-            "its cursors are in ZooKeeper, and are not carried over; put each client's position \
-             into `client_starts`, and the earliest into the source's `start`",
-        );
-        return None;
+fn cluster(global: &File<'_>, servers: String) -> Section {
+    let mut section = Section::default();
+    // Canal separates the ensembles of several sites with semicolons, and starts with the first.
+    section.set("zookeeper", servers.split(';').next().unwrap_or_default());
+    let host = (global.text("canal.register.ip")).or_else(|| global.text("canal.ip"));
+    if host.is_none() {
+        global.warn("set `advertise` in [cluster] to each relay's own host");
     }
+    section.maybe("advertise", host);
+    section
+}
+
+fn has_cursors_in_zookeeper(name: &str, file: &File<'_>) -> bool {
+    let layouts = [name, "global"].map(|it| file.text(&format!("canal.instance.{it}.spring.xml")));
+    (layouts.into_iter().flatten().next()).is_some_and(|it| it.ends_with("default-instance.xml"))
+}
+
+fn cursor_file(directory: &Path, name: &str, file: &File<'_>) -> PathBuf {
     // Canal runs in `bin`, beside `conf`, so a path that starts with `..` is the same from both.
     let (own, data) = (
         file.text("canal.conf.dir"),
@@ -201,7 +213,7 @@ fn cursor_file(directory: &Path, name: &str, file: &File<'_>) -> Option<PathBuf>
             "there is no {path}, so no client's position is carried over"
         ));
     }
-    Some(path)
+    path
 }
 
 fn login(global: &File<'_>) -> Section {

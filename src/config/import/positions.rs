@@ -1,4 +1,4 @@
-//! Where Canal would have resumed: by an instance's settings, and by the cursors in its `meta.dat`.
+//! Where Canal would have resumed: by an instance's settings, and by its clients' cursors.
 
 use std::cmp::Ordering;
 use std::io;
@@ -9,6 +9,7 @@ use serde::Deserialize;
 use super::file::File;
 use super::properties;
 use crate::feed::StartPosition;
+use crate::relay::cluster::{ZooKeeper, ZooKeeperSettings, destination_path};
 
 /// What Canal steps back by when it finds a position by time on another server.
 const FALLBACK_SECONDS: i64 = 60;
@@ -72,6 +73,46 @@ pub(super) fn clients(path: &Path) -> Result<Vec<Client>, String> {
         .client_datas)
 }
 
+/// As [`clients`], for a destination whose cursors are in ZooKeeper.
+pub(super) fn clients_in_zookeeper(
+    file: &File<'_>,
+    destination: &str,
+) -> Result<Vec<Client>, String> {
+    let Some(servers) = file.text("canal.zkServers") else {
+        file.warn(
+            "its cursors are in ZooKeeper, but canal.zkServers is empty, so none is carried over",
+        );
+        return Ok(Vec::new());
+    };
+    let read = || -> Result<_, Box<dyn std::error::Error>> {
+        let settings = ZooKeeperSettings::parse(servers.split(';').next().unwrap_or_default())?;
+        let (zookeeper, path) = (
+            ZooKeeper::connect(&settings)?,
+            destination_path(destination),
+        );
+        let mut clients = Vec::new();
+        for client_id in (zookeeper.children(&path)?.iter()).filter_map(|it| it.parse().ok()) {
+            let get = |node| zookeeper.get(&format!("{path}/{client_id}/{node}"));
+            let filter = get("filter")?
+                .map(|it| String::from_utf8(it.0))
+                .transpose()?;
+            clients.push(Client {
+                client_identity: Identity { client_id, filter },
+                cursor: get("cursor")?
+                    .map(|it| serde_json::from_slice(&it.0))
+                    .transpose()?,
+            });
+        }
+        Ok(clients)
+    };
+    read().map_err(|error| {
+        format!(
+            "cannot read the cursors of {destination} from ZooKeeper at {servers}: {error}; import \
+             where it can be reached, or empty canal.zkServers to import without them"
+        )
+    })
+}
+
 impl Client {
     /// `address` is the host and port of the instance's source.
     pub(super) fn start(
@@ -108,7 +149,7 @@ impl Client {
             .and_then(|(name, offset)| format!("after {name}:{offset}").parse().ok());
         if place.is_none() {
             file.warn(format!(
-                "client {id} has no usable position in meta.dat; give it one in `client_starts`"
+                "client {id} has no usable position; give it one in `client_starts`"
             ));
         }
         place

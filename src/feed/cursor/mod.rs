@@ -1,6 +1,7 @@
 //! Cursors: how far each consumer of a subscription has confirmed its changes.
 
 mod set;
+mod shared;
 mod stored;
 
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -9,6 +10,7 @@ use std::sync::{Arc, Mutex};
 use binlog::gtid::GtidSet;
 use cdc::change::{Checkpoint, ResumeToken};
 pub(crate) use set::Cursors;
+pub(crate) use shared::SharedCursor;
 use stored::{CursorRecord, SeekOverride};
 
 use super::start::StartPosition;
@@ -301,7 +303,10 @@ impl Cursor {
         Err(CursorError::Expired {
             cursor: self.label.clone(),
             position: (state.saved.position.as_ref()).map_or_else(
-                || format!("offset {} of the log's file {needed}", token.at.offset),
+                || match needed {
+                    0 => "the position that the cluster shares".to_owned(),
+                    _ => format!("offset {} of the log's file {needed}", token.at.offset),
+                },
                 |saved| saved.checkpoint.to_string(),
             ),
         })

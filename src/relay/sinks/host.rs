@@ -1,7 +1,6 @@
 //! Connects a sink to the log, its cursor and the metrics, by implementing [`sinks::host`].
 
 use std::any::Any;
-use std::path::PathBuf;
 use std::pin::Pin;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -23,12 +22,11 @@ use sinks::host::{
 
 use crate::feed::{
     BatchCache, BlockedTransaction, ChangeError, ChangeReader, ChangeStep, Cursor, CursorError,
-    SINK_CURSOR, WaitCondition, read_log,
+    Role, SINK_CURSOR, WaitCondition, read_log,
 };
 use crate::server::{CursorSnapshots, ServedSubscription};
 use crate::status::{Meter, State};
 use crate::store::StoreError;
-use crate::store::state_file::{self, StateFile};
 
 /// The relay's side of one running sink.
 pub(super) struct Host {
@@ -36,6 +34,7 @@ pub(super) struct Host {
     batch_cache: Rc<BatchCache>,
     cursor: Arc<Cursor>,
     snapshots: CursorSnapshots,
+    role: Role,
     meter: Meter,
 }
 
@@ -43,6 +42,7 @@ impl Host {
     pub(super) fn new(
         subscription: &Arc<ServedSubscription>,
         batch_cache: &Rc<BatchCache>,
+        role: Role,
     ) -> Self {
         let cursor = (subscription.source.cursors).cursor(&subscription.name, SINK_CURSOR);
         Self {
@@ -54,6 +54,7 @@ impl Host {
                 client_filter: None,
             },
             cursor,
+            role,
             meter: subscription.stored.metrics().open_meter(None),
         }
     }
@@ -117,9 +118,12 @@ impl Host {
         Ok((token, true))
     }
 
-    fn journal_path(&self) -> PathBuf {
-        let name = format!("sink-{}.state", self.subscription.name);
-        self.batch_cache.log().directory().join(name)
+    /// Otherwise the next leader would apply an override again, and repeat what followed it.
+    async fn share_override(&self) {
+        if self.role.wait_until_shared().await.is_err() {
+            // The lease has ended, which ends the sink.
+            std::future::pending().await
+        }
     }
 }
 
@@ -131,6 +135,7 @@ impl SinkLog for Host {
         encoders: Option<EncoderFactory>,
     ) -> LocalFuture<'_, Result<Box<dyn ChangeSource>, SinkError>> {
         Box::pin(async move {
+            self.snapshots.truncate_adopted(start).await?;
             let start = start.max(self.wait_for_full_snapshot().await?.unwrap_or_default());
             let snapshots = (
                 Arc::clone(self.cursor.snapshots()),
@@ -265,11 +270,18 @@ impl SinkCursor for Host {
     }
 
     fn overrides(&self, in_target: Option<ResumeToken>) -> LocalFuture<'_, bool> {
-        Box::pin(self.cursor.overrides(in_target))
+        Box::pin(async move {
+            let overrides = self.cursor.overrides(in_target).await;
+            self.share_override().await;
+            overrides
+        })
     }
 
     fn end_override(&self) -> LocalFuture<'_, ()> {
-        Box::pin(self.cursor.end_override())
+        Box::pin(async {
+            self.cursor.end_override().await;
+            self.share_override().await;
+        })
     }
 
     fn has_been_saved(&self) -> bool {
@@ -313,17 +325,13 @@ impl SinkCursor for Host {
     }
 
     fn load_journal(&self) -> Result<Option<JournalRecord>, SinkError> {
-        state_file::load(&self.journal_path()).map_err(journal_error)
+        self.subscription.load_journal().map_err(journal_error)
     }
 
     fn save_journal(&self, record: &JournalRecord) -> Result<(), SinkError> {
-        state_file::save(&self.journal_path(), record).map_err(journal_error)
+        (self.subscription.save_journal(record)).map_err(journal_error)?;
+        self.role.share_state().map_err(SinkError::Transient)
     }
-}
-
-impl StateFile for JournalRecord {
-    const KIND: &str = "sink";
-    const VERSION: u32 = 1;
 }
 
 /// Transient, since no particular transaction is to blame.

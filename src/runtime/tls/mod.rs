@@ -38,6 +38,11 @@ impl Acceptor {
         Ok(Self(Arc::new(config)))
     }
 
+    /// For connections on tokio.
+    pub(crate) fn for_tokio(self) -> tokio_rustls::TlsAcceptor {
+        self.0.into()
+    }
+
     pub(crate) fn handshake(&self) -> io::Result<Handshake> {
         UnbufferedServerConnection::new(Arc::clone(&self.0))
             .map(Into::into)

@@ -54,6 +54,11 @@ impl Destination {
         }
     }
 
+    /// Another relay has moved the cursors, so what their connections here had reached is obsolete.
+    pub(crate) fn forget_clients(&self) {
+        lock(&self.clients).clear();
+    }
+
     /// Calls `remove_cursor` and forgets the client, unless it is connected.
     pub(crate) fn remove_client<T>(&self, id: i16, remove_cursor: impl FnOnce() -> T) -> Option<T> {
         let mut clients = lock(&self.clients);
@@ -190,9 +195,10 @@ impl ClientHandle {
         }
     }
 
-    pub(super) fn next_batch_id(&self) -> i64 {
+    /// Returns an id above `floor`.
+    pub(super) fn next_batch_id(&self, floor: i64) -> i64 {
         let mut state = lock(&self.client.state);
-        state.last_batch += 1;
+        state.last_batch = state.last_batch.max(floor) + 1;
         state.last_batch
     }
 

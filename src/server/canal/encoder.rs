@@ -6,7 +6,6 @@ use cdc::change::format::debezium::DecimalMode;
 use cdc::change::parallel::{EncoderFactory, SegmentEncoder};
 use cdc::change::{Change, ResumeToken};
 use cdc::schema::SchemaHistory;
-use cdc::spare_buffers;
 
 use super::batch;
 use super::cache::{EncodedChunk, EntryEnd};
@@ -84,7 +83,7 @@ impl ChunkEncoder {
             start,
             end,
             revision: self.revision,
-            bytes: spare_buffers::freeze(std::mem::take(&mut self.bytes)),
+            bytes: std::mem::take(&mut self.bytes).into(),
             entries: std::mem::take(&mut self.entries),
         }
     }
@@ -94,7 +93,7 @@ impl SegmentEncoder for ChunkEncoder {
     fn begin(&mut self) {
         self.revision = self.schemas.revision();
         // Growing would copy them.
-        self.bytes = spare_buffers::take(self.last_lens.0 * 9 / 8);
+        self.bytes = Vec::with_capacity(self.last_lens.0 * 9 / 8);
         self.entries = Vec::with_capacity(self.last_lens.1 * 9 / 8);
     }
 

@@ -13,10 +13,14 @@ mod reader;
 mod reply;
 mod socket;
 
+use std::cell::RefCell;
 use std::convert::Infallible;
+use std::future::poll_fn;
 use std::net::SocketAddr;
+use std::pin::pin;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::task::Poll;
 use std::time::Duration;
 
 use auth::Credentials;
@@ -29,6 +33,7 @@ use reply::Reply;
 use socket::{CanalSocket, CloseReason};
 
 use super::{Core, ServedSubscription};
+use crate::feed::Lease;
 use crate::limits;
 use crate::runtime::{self, Socket};
 
@@ -49,6 +54,8 @@ struct CanalConnection {
     read_timeout: Duration,
     write_timeout: Duration,
     readers: Vec<CanalReader>,
+    /// In a cluster, those under which the readers were opened.
+    leases: Rc<RefCell<Vec<Arc<Lease>>>>,
 }
 
 pub(crate) async fn serve(core: Rc<Core>, socket: Socket, peer: SocketAddr) {
@@ -57,7 +64,9 @@ pub(crate) async fn serve(core: Rc<Core>, socket: Socket, peer: SocketAddr) {
         let authenticating = authenticate(&core, &mut socket, peer);
         let connection = runtime::timeout(limits::get().login_time, authenticating).await;
         let connection = connection.ok_or(CloseReason::TimedOut)??;
-        connection.serve(&mut socket).await
+        // Only an error makes Canal's cluster client look for the new leader.
+        let lease_end = lease_end(&core, Rc::clone(&connection.leases));
+        runtime::select(lease_end, connection.serve(&mut socket)).await
     };
     let Err(reason) = runtime::select(serving, receiving).await;
     if let CloseReason::BadPacket(error) = &reason {
@@ -65,6 +74,21 @@ pub(crate) async fn serve(core: Rc<Core>, socket: Socket, peer: SocketAddr) {
         _ = runtime::timeout(STALL_TIME, socket.send(ErrorAck::new(error).frame())).await;
     }
     tracing::debug!("{peer}: {reason}");
+}
+
+/// Checks the leases whenever the connection's task wakes, so that a relay which was frozen sends
+/// nothing more.
+async fn lease_end(
+    core: &Core,
+    leases: Rc<RefCell<Vec<Arc<Lease>>>>,
+) -> Result<Infallible, CloseReason> {
+    let mut wakeups = pin!(core.relay_state.watch.until(|| false));
+    poll_fn(|task| match leases.borrow().iter().all(|it| it.is_held()) {
+        true => wakeups.as_mut().poll(task),
+        false => Poll::Ready(()),
+    })
+    .await;
+    Err(CloseReason::NoLongerLeader)
 }
 
 /// As in Canal, a refused client may try again.
@@ -113,6 +137,7 @@ impl CanalConnection {
             read_timeout: timeout(auth.read_timeout_ms),
             write_timeout: timeout(auth.write_timeout_ms),
             readers: Vec::new(),
+            leases: Rc::default(),
         };
         if !auth.destination.is_empty() && !auth.client_id.is_empty() {
             (connection.subscribe(&auth.destination, &auth.client_id, auth.filter)).await?;
@@ -278,9 +303,22 @@ impl CanalConnection {
                 "a connection may use {READERS_MAX} destinations or client ids; open another"
             )));
         }
+        let role = subscription.stored.role();
+        if !role.is_active() {
+            return Err(ErrorAck::new(format_args!(
+                "this relay is a standby for destination {}; connect to its leader, which ZooKeeper \
+                 and `binrelay status` name",
+                subscription.name
+            )));
+        }
         let (core, peer) = (Rc::clone(&self.core), self.credentials.peer);
-        self.readers
-            .push(CanalReader::new(core, subscription, id, peer)?);
+        let epoch = role.lease().map(|it| it.epoch);
+        (self.readers).push(CanalReader::new(core, subscription, id, peer, epoch)?);
+        let mut leases = self.leases.borrow_mut();
+        let new = role
+            .lease()
+            .filter(|new| !leases.iter().any(|it| Arc::ptr_eq(it, new)));
+        leases.extend(new.cloned());
         Ok(self.readers.len() - 1)
     }
 }

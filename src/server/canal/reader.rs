@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use binlog::position::LogOffset;
 use cdc::change::ResumeToken;
+use cdc::epoch::Epoch;
 use cdc::protocol::canal::{self, ErrorAck};
 
 use super::acks::AckTracker;
@@ -42,6 +43,8 @@ pub(super) struct CanalReader {
     previous: Option<(Arc<ServedSubscription>, ResumeToken)>,
     client_id: i16,
     peer: SocketAddr,
+    /// The batch ids of earlier leaders are at most this.
+    batch_id_floor: i64,
     client: ClientHandle,
     /// `None` while the client is not subscribed.
     filter: Option<ClientFilter>,
@@ -89,8 +92,10 @@ impl CanalReader {
         subscription: Arc<ServedSubscription>,
         client_id: i16,
         peer: SocketAddr,
+        epoch: Option<Epoch>,
     ) -> Result<Self, ErrorAck> {
         Ok(Self {
+            batch_id_floor: epoch.map_or(0, |it| it.first_count() as i64),
             batch_cache: core.batch_cache(&subscription.source),
             client: ClientHandle::open(&subscription, client_id)?,
             meter: subscription.stored.metrics().open_meter(Some(ClientInfo {
@@ -155,6 +160,9 @@ impl CanalReader {
     }
 
     pub(super) fn ack(&mut self, batch_id: i64) -> Result<(), ErrorAck> {
+        if self.is_of_earlier_leader(batch_id) {
+            return Ok(());
+        }
         let before = self.acks.acked();
         self.acks.ack(batch_id)?;
         self.note_progress(before);
@@ -165,12 +173,22 @@ impl CanalReader {
 
     /// All outstanding batches will be sent again. `batch_id` is the oldest, or zero.
     pub(super) fn roll_back(&mut self, batch_id: i64) -> Result<(), ErrorAck> {
+        let batch_id = if self.is_of_earlier_leader(batch_id) {
+            0
+        } else {
+            batch_id
+        };
         if self.acks.roll_back(batch_id)? {
             self.entries = None;
         }
         self.mark_active();
         self.allow_stop_if_settled();
         Ok(())
+    }
+
+    /// Canal's cluster client repeats a failed ack on its next connection.
+    fn is_of_earlier_leader(&self, batch_id: i64) -> bool {
+        (1..=self.batch_id_floor).contains(&batch_id)
     }
 
     /// Call it after the acknowledged position may have moved from `before`.
@@ -236,7 +254,7 @@ impl CanalReader {
             }
             return Ok(Reply::Packet(canal::empty_batch()));
         };
-        let (id, counts) = (self.client.next_batch_id(), batch.counts);
+        let (id, counts) = (self.client.next_batch_id(self.batch_id_floor), batch.counts);
         let (packet, permit) = batch.finish(id);
         let bytes = packet.len() as u64;
         self.acks.push(id, end);

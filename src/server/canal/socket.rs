@@ -21,6 +21,8 @@ pub(super) enum CloseReason {
     TimedOut,
     #[error("the client failed to authenticate")]
     AuthFailed,
+    #[error("this relay is no longer the leader of its destination")]
+    NoLongerLeader,
     #[error(transparent)]
     BadPacket(#[from] BadPacket),
     #[error(transparent)]

@@ -9,12 +9,13 @@ use hyper::service::service_fn;
 use hyper::{Method, Request, StatusCode, header};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use socket2::SockRef;
-use tokio::io::{self, AsyncWriteExt};
+use tokio::io::{self, AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::sync::Notify;
 use tokio::task::{JoinError, spawn_blocking};
 use tokio::time::timeout;
 
+use super::HttpAccess;
 use crate::runtime;
 use crate::status::StatusHandle;
 
@@ -92,20 +93,38 @@ impl HttpConnection {
         true
     }
 
-    pub(super) async fn serve(&self, mut stream: TcpStream, status: StatusHandle) {
+    pub(super) async fn serve(
+        &self,
+        mut stream: TcpStream,
+        status: &StatusHandle,
+        access: &HttpAccess,
+    ) {
         let mut is_evicted = false;
         let evicted = async {
             self.evicted.notified().await;
             is_evicted = true;
             Ok(())
         };
-        _ = runtime::select(evicted, self.exchange(&mut stream, &status)).await;
-        if is_evicted && self.phase.get() == Phase::Reading {
+        let serving = async {
+            let Some(acceptor) = &access.tls else {
+                return self.exchange(&mut stream, status, access).await;
+            };
+            let accepting = acceptor().for_tokio().accept(&mut stream);
+            let mut stream = timeout(REQUEST_TIME_MAX, accepting).await??;
+            self.exchange(&mut stream, status, access).await
+        };
+        _ = runtime::select(evicted, serving).await;
+        if is_evicted && access.tls.is_none() && self.phase.get() == Phase::Reading {
             refuse(&stream);
         }
     }
 
-    async fn exchange(&self, stream: &mut TcpStream, status: &StatusHandle) -> io::Result<()> {
+    async fn exchange(
+        &self,
+        stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
+        status: &StatusHandle,
+        access: &HttpAccess,
+    ) -> io::Result<()> {
         // hyper writes to memory, so that its bare error responses can be replaced.
         let mut output = Vec::new();
         let served = http1::Builder::new()
@@ -119,7 +138,7 @@ impl HttpConnection {
             .auto_date_header(false)
             .serve_connection(
                 TokioIo::new(io::join(&mut *stream, &mut output)),
-                service_fn(|request| self.handle(request, status.clone())),
+                service_fn(|request| self.handle(request, status.clone(), access)),
             );
         match served.await {
             Ok(()) if output.is_empty() => return Ok(()),
@@ -151,6 +170,7 @@ impl HttpConnection {
         &self,
         request: Request<Incoming>,
         status: StatusHandle,
+        access: &HttpAccess,
     ) -> Result<Response, JoinError> {
         self.phase.set(Phase::Handling);
         if !matches!(*request.method(), Method::GET | Method::HEAD) {
@@ -159,6 +179,7 @@ impl HttpConnection {
                 "this port is read-only",
             ));
         }
-        spawn_blocking(move || super::route(request.uri().path(), &status)).await
+        let is_allowed = access.allows(request.headers().get(header::AUTHORIZATION));
+        spawn_blocking(move || super::route(request.uri().path(), &status, is_allowed)).await
     }
 }

@@ -11,8 +11,9 @@ use crate::status::{
 
 pub(super) const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
-const STATES: [State; 7] = [
+const STATES: [State; 8] = [
     State::Idle,
+    State::Standby,
     State::Starting,
     State::Streaming,
     State::CatchingUp,
@@ -47,11 +48,34 @@ pub(super) fn render(report: &StatusReport) -> String {
         &relay,
         |it| flag(it.reload_error.is_some()),
     );
+    cluster(&mut out, report);
     sources(&mut out, &report.sources);
     subscriptions(&mut out, &report.subscriptions);
     sink_problems(&mut out, report);
     snapshots(&mut out, &report.subscriptions);
     out.0
+}
+
+fn cluster(out: &mut Exposition, report: &StatusReport) {
+    let Some(cluster) = &report.cluster else {
+        return;
+    };
+    let help = "How many relays are in the cluster; 0 while this one is cut off.";
+    out.metric(
+        "cluster_relays",
+        help,
+        &vec![(String::new(), cluster)],
+        |it| count(it.relays.len() as u64),
+    );
+    let subscriptions: Labelled<_> = (report.subscriptions.iter())
+        .map(|it| (label("subscription", &it.name), it))
+        .collect();
+    out.metric(
+        "cluster_leader",
+        "1 if this relay leads the subscription.",
+        &subscriptions,
+        |it| flag(!it.is_standby),
+    );
 }
 
 fn sources(out: &mut Exposition, sources: &[SourceStatus]) {

@@ -1,6 +1,7 @@
 //! The HTTP port: metrics, probes and the status page. It is read-only, and has its own thread, so
 //! that it answers however busy the cores are.
 
+mod access;
 mod connection;
 mod metrics;
 mod page;
@@ -11,9 +12,11 @@ use std::rc::{Rc, Weak};
 use std::time::Duration;
 
 use hyper::StatusCode;
+use hyper::header::{HeaderValue, WWW_AUTHENTICATE};
 use tokio::sync::oneshot;
 use tokio::task::{self, LocalSet};
 
+pub(crate) use self::access::HttpAccess;
 use self::connection::{HttpConnection, Response, response, text_response};
 use crate::runtime::{self, Worker};
 use crate::status::{HealthCheck, StatusHandle};
@@ -27,15 +30,24 @@ pub(crate) struct HttpPort {
 }
 
 impl HttpPort {
-    pub(crate) fn start(listener: TcpListener, status: StatusHandle) -> io::Result<Self> {
+    pub(crate) fn start(
+        listener: TcpListener,
+        status: StatusHandle,
+        access: HttpAccess,
+    ) -> io::Result<Self> {
         let address = listener.local_addr()?;
-        tracing::info!("HTTP port: http://{address}/");
+        let scheme = if access.tls.is_some() {
+            "https"
+        } else {
+            "http"
+        };
+        tracing::info!("HTTP port: {scheme}://{address}/");
         let (stop, stopped) = oneshot::channel::<()>();
         let run = move || {
             let mut builder = tokio::runtime::Builder::new_current_thread();
             let tokio = builder.enable_all().thread_name("http").build()?;
             let stopped = async { stopped.await.or(Ok(())) };
-            let serving = runtime::select(stopped, accept(listener, status));
+            let serving = runtime::select(stopped, accept(listener, status, access));
             let outcome = LocalSet::new().block_on(&tokio, serving);
             tokio.shutdown_background();
             outcome
@@ -49,7 +61,7 @@ impl HttpPort {
     }
 }
 
-async fn accept(listener: TcpListener, status: StatusHandle) -> io::Result<()> {
+async fn accept(listener: TcpListener, status: StatusHandle, access: HttpAccess) -> io::Result<()> {
     listener.set_nonblocking(true)?;
     let listener = tokio::net::TcpListener::from_std(listener)?;
     // Oldest first.
@@ -79,17 +91,25 @@ async fn accept(listener: TcpListener, status: StatusHandle) -> io::Result<()> {
         }
         let (connection, status) = (Rc::<HttpConnection>::default(), status.clone());
         connections.push(Rc::downgrade(&connection));
-        task::spawn_local(async move { connection.serve(stream, status).await });
+        let access = access.clone();
+        task::spawn_local(async move { connection.serve(stream, &status, &access).await });
     }
 }
 
 /// Blocks, since a status report may read from the log.
-fn route(path: &str, status: &StatusHandle) -> Response {
+fn route(path: &str, status: &StatusHandle, is_allowed: bool) -> Response {
     match path {
+        "/healthz" => probe(status.report().health, is_allowed),
+        "/readyz" => probe(status.report().readiness, is_allowed),
+        _ if !is_allowed => {
+            let cause = "log in with `http_user` and `http_password`";
+            let mut response = text_response(StatusCode::UNAUTHORIZED, cause);
+            let challenge = HeaderValue::from_static(r#"Basic realm="binrelay", charset="UTF-8""#);
+            response.headers_mut().insert(WWW_AUTHENTICATE, challenge);
+            response
+        }
         "/" => page::response(),
         "/metrics" => response(metrics::CONTENT_TYPE, metrics::render(&status.report())),
-        "/healthz" => probe(status.report().health),
-        "/readyz" => probe(status.report().readiness),
         "/status.json" => {
             let json = serde_json::to_string(&status.report());
             response(
@@ -104,7 +124,10 @@ fn route(path: &str, status: &StatusHandle) -> Response {
     }
 }
 
-fn probe(check: HealthCheck) -> Response {
+fn probe(mut check: HealthCheck, shows_reasons: bool) -> Response {
+    if !shows_reasons {
+        check.reasons = vec!["log in to see why".into()];
+    }
     // Reasons quote names from databases, and are often read in a terminal.
     let line = |reason: &String| reason.replace(char::is_control, "\u{fffd}");
     let reasons: Vec<_> = check.reasons.iter().map(line).collect();
@@ -124,7 +147,12 @@ mod tests {
 
     fn start() -> HttpPort {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        HttpPort::start(listener, StatusHandle::new(StatusReport::default)).unwrap()
+        HttpPort::start(
+            listener,
+            StatusHandle::new(StatusReport::default),
+            HttpAccess::default(),
+        )
+        .unwrap()
     }
 
     fn exchange(mut stream: TcpStream, request: &str) -> String {

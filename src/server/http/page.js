@@ -9,7 +9,7 @@ const DRIFTED_MAX = 10;
 const COPIES_MAX = 8;
 // From best to worst.
 const TONES = {
-  idle: "quiet", streaming: "good", starting: "slow", catching_up: "slow",
+  idle: "quiet", standby: "quiet", streaming: "good", starting: "slow", catching_up: "slow",
   stalled: "bad", retrying: "bad", stopped: "bad",
 };
 const CLIENT_KINDS = { replica: "replica", binlog: "binlog client", canal: "Canal client" };
@@ -195,6 +195,26 @@ function snapshot(copy) {
   ];
 }
 
+function leader({ is_standby: isStandby, leader: it }) {
+  if (!isStandby) return null;
+  if (!it) return make("p.problem.slow", {}, "No relay leads it");
+  return [make("p.faint", {}, `Standing by for ${it.relay}, where it is ${words(it.state)}`), problem(it)];
+}
+
+function relays({ cluster }) {
+  if (!cluster) return [];
+  const names = (all) => (all.length > READERS_MAX ? counted(all.length, "subscription") : all.join(", ") || "nothing");
+  const isLink = (it) => it.address !== cluster.relay && /^https?:\/\//.test(it.page);
+  const row = (it) => make(it.is_healthy ? "tr.good" : "tr.bad", {},
+    make("td", {}, isLink(it) ? make("a", { href: it.page }, it.address) : it.address,
+      it.address === cluster.relay && make("small", {}, " this relay")),
+    make("td", {}, it.is_healthy ? "healthy" : "not healthy"),
+    make("td", { title: it.leads.join(", ") }, `leads ${names(it.leads)}`),
+    make("td", { title: it.stands_by_for.join(", ") }, `stands by for ${names(it.stands_by_for)}`));
+  return [make("h2", {}, "Cluster"), make("article.card", {}, make("table", {}, cluster.relays.map(row)),
+    cluster.error && make("p.problem.bad", {}, cluster.error.message))];
+}
+
 function subscriptionCard(subscription) {
   const { rates, clients, sink } = subscription;
   const figure = (name, value) => make("div", {}, make("dt", {}, name), make("dd", {}, value));
@@ -208,6 +228,7 @@ function subscriptionCard(subscription) {
       figure("Latency, p99", latency(subscription)),
       trend(`subscription ${subscription.name}`)),
     readerTable(all),
+    leader(subscription),
     subscription.snapshots.flatMap(snapshot),
     wait(subscription),
     problem(subscription),
@@ -273,6 +294,7 @@ function draw() {
   update(byId("notices"), notices());
   document.title = outage || !report.health.ok ? "(!) binrelay" : "binrelay";
   if (!report) return;
+  update(byId("cluster"), relays(report));
   const main = byId("sources");
   byId("search").hidden = report.subscriptions.length <= 8 && !byId("search").value;
   main.classList.toggle("stale", Boolean(outage));

@@ -5,6 +5,7 @@
 //! and is applied when the log reaches that position.
 
 mod fetch;
+mod inherited;
 mod session;
 
 use std::collections::HashSet;
@@ -20,12 +21,14 @@ use binlog::table::TableName;
 use cdc::schema::SchemaSource;
 use cdc::schema::record::{SchemaEntry, SchemaRecord};
 pub(crate) use fetch::read_schemas;
+pub(crate) use inherited::SharedSchemas;
 pub(super) use session::SchemaConnection;
 
 use self::fetch::{FetchResult, SourcePosition};
+use self::inherited::InheritedSchemas;
 use super::IngestError;
 use crate::client::Connection;
-use crate::store::{Log, LogFile, ReloadRequest, SchemaJournal, StoreError};
+use crate::store::{Log, LogFile, LogPosition, ReloadRequest, SchemaJournal, StoreError};
 
 /// How long ingest waits for one round of fetching. The first round gets longer, since the rows of
 /// a table cannot be decoded if DDL changes it before its schema is fetched.
@@ -45,6 +48,7 @@ pub(crate) struct SchemaFollower {
     /// Applied in memory, and not yet handed to the journal.
     entered: Vec<SchemaRecord>,
     pending: Option<PendingSchemas>,
+    inherited: Option<InheritedSchemas>,
     /// The tables that had rows while fetched schemas were pending. They go first in the next
     /// round.
     active: HashSet<Arc<TableName>>,
@@ -84,6 +88,7 @@ impl SchemaFollower {
             staged: Vec::new(),
             entered: Vec::new(),
             pending: None,
+            inherited: None,
             active: HashSet::new(),
             taken: HashSet::new(),
             next_poll: Instant::now(),
@@ -117,6 +122,18 @@ impl SchemaFollower {
         &self.journal
     }
 
+    /// Applies `shared` when the log reaches their position, unless its `end` has passed that.
+    pub(crate) fn inherit(&mut self, shared: SharedSchemas, end: Option<LogPosition>) {
+        let executed = end
+            .as_ref()
+            .map(|it| it.executed.gtids.clone())
+            .unwrap_or_default();
+        let mut inherited = InheritedSchemas { shared, executed };
+        if !end.is_some_and(|end| inherited.is_reached(&end.file, end.offset)) {
+            self.inherited = Some(inherited);
+        }
+    }
+
     /// Must see each batch before any reader can.
     pub(crate) fn observe(&mut self, file: &LogFile, batch: &Batch) {
         if self.pending.is_some() && self.active.len() < ROUND_TABLES_MAX {
@@ -127,6 +144,9 @@ impl SchemaFollower {
             .is_some_and(|it| fetch::position(&file.name, batch.end()) >= it.answer.before);
         let mut boundary = None;
         for entry in batch.entries() {
+            if let Some(inherited) = &mut self.inherited {
+                inherited.observe(batch, entry);
+            }
             if entry.txn_flags.starts_transaction() {
                 self.staged.clear();
             }
@@ -158,7 +178,7 @@ impl SchemaFollower {
                     self.staged.clear();
                 }
                 boundary = Some(batch.end_of(entry));
-                if !self.staged.is_empty() || nears_answer {
+                if !self.staged.is_empty() || nears_answer || self.inherited.is_some() {
                     self.advance_to(file, batch.end_of(entry));
                 }
             }
@@ -204,6 +224,11 @@ impl SchemaFollower {
             self.enter(record);
             // The sooner a table is asked about, the less likely it is to have changed again.
             self.next_poll = Instant::now();
+        }
+        if let Some(inherited) = self.inherited.take_if(|it| it.is_reached(file, offset)) {
+            let at = self.reached.0;
+            (inherited.shared.entries.into_iter())
+                .for_each(|entry| self.enter(SchemaRecord { at, entry }));
         }
         self.flush();
     }

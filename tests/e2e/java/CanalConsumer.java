@@ -6,12 +6,18 @@ import com.alibaba.otter.canal.protocol.exception.CanalClientException;
 import java.net.InetSocketAddress;
 import java.util.concurrent.TimeUnit;
 
-/** The usual loop around Canal's client. Arguments: host, port, destination, password, filter. */
+/**
+ * The usual loop around Canal's client. Arguments: host, port, destination, password, filter. For the cluster client,
+ * the first two are ZooKeeper's address and the word "zookeeper".
+ */
 public class CanalConsumer {
     public static void main(String[] args) throws Exception {
-        InetSocketAddress address = new InetSocketAddress(args[0], Integer.parseInt(args[1]));
+        boolean isCluster = args[1].equals("zookeeper");
         while (true) {
-            CanalConnector connector = CanalConnectors.newSingleConnector(address, args[2], args[2], args[3]);
+            CanalConnector connector = isCluster
+                ? CanalConnectors.newClusterConnector(args[0], args[2], args[2], args[3])
+                : CanalConnectors.newSingleConnector(
+                    new InetSocketAddress(args[0], Integer.parseInt(args[1])), args[2], args[2], args[3]);
             try {
                 connector.connect();
                 connector.subscribe(args[4]);

@@ -5,12 +5,15 @@ import java.util.Base64;
 import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
+import java.util.concurrent.atomic.AtomicLong;
+import java.util.function.Consumer;
 import org.apache.kafka.clients.admin.Admin;
 import org.apache.kafka.clients.admin.NewPartitions;
 import org.apache.kafka.clients.admin.NewTopic;
 import org.apache.kafka.clients.admin.ScramCredentialInfo;
 import org.apache.kafka.clients.admin.ScramMechanism;
 import org.apache.kafka.clients.admin.UserScramCredentialUpsertion;
+import org.apache.kafka.clients.consumer.ConsumerRecord;
 import org.apache.kafka.clients.consumer.KafkaConsumer;
 import org.apache.kafka.clients.producer.internals.BuiltInPartitioner;
 import org.apache.kafka.common.TopicPartition;
@@ -21,7 +24,7 @@ public class KafkaTool {
     public static void main(String[] arguments) throws Exception {
         Map<String, Object> config = Map.of(
             "bootstrap.servers", arguments[0], "allow.auto.create.topics", "false",
-            "fetch.max.wait.ms", "20", "default.api.timeout.ms", "90000");
+            "isolation.level", "read_committed", "fetch.max.wait.ms", "20", "default.api.timeout.ms", "90000");
         var admin = Admin.create(config);
         var consumer = new KafkaConsumer<>(config, new ByteArrayDeserializer(), new ByteArrayDeserializer());
         var commands = new BufferedReader(new InputStreamReader(System.in));
@@ -45,7 +48,15 @@ public class KafkaTool {
                     var all = List.of(words).stream().skip(1).flatMap(it -> partitions(consumer, it).stream()).toList();
                     System.out.println(consumer.endOffsets(all).values().stream().mapToLong(it -> it).sum());
                 }
-                case "read" -> read(consumer, partitions(consumer, words[1]));
+                case "read" -> {
+                    var partitions = partitions(consumer, words[1]);
+                    read(consumer, partitions, record -> print(record, partitions.size()));
+                }
+                case "records" -> {
+                    var count = new AtomicLong();
+                    read(consumer, partitions(consumer, words[1]), record -> count.incrementAndGet());
+                    System.out.println(count);
+                }
                 default -> throw new IllegalArgumentException(line);
             }
         }
@@ -65,16 +76,19 @@ public class KafkaTool {
         return consumer.partitionsFor(topic).stream().map(it -> new TopicPartition(topic, it.partition())).toList();
     }
 
-    /** Prints each record's partition, the one that the Java producer would choose, its key and its value. */
-    static void read(KafkaConsumer<byte[], byte[]> consumer, List<TopicPartition> partitions) {
+    /** Prints the record's partition, the one that the Java producer would choose, its key and its value. */
+    static void print(ConsumerRecord<byte[], byte[]> record, int partitions) {
+        int chosen = record.key() == null ? -1 : BuiltInPartitioner.partitionForKey(record.key(), partitions);
+        System.out.println(record.partition() + " " + chosen + " " + text(record.key()) + " " + text(record.value()));
+    }
+
+    static void read(
+        KafkaConsumer<byte[], byte[]> consumer, List<TopicPartition> partitions, Consumer<ConsumerRecord<byte[], byte[]>> take) {
         consumer.assign(partitions);
         partitions.forEach(it -> consumer.seek(it, 0));
         var ends = consumer.endOffsets(partitions);
         while (partitions.stream().anyMatch(it -> consumer.position(it) < ends.get(it))) {
-            for (var record : consumer.poll(Duration.ofMillis(200))) {
-                int chosen = record.key() == null ? -1 : BuiltInPartitioner.partitionForKey(record.key(), ends.size());
-                System.out.println(record.partition() + " " + chosen + " " + text(record.key()) + " " + text(record.value()));
-            }
+            consumer.poll(Duration.ofMillis(200)).forEach(take);
         }
         consumer.unsubscribe();
     }

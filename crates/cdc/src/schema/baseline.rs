@@ -83,17 +83,47 @@ fn entries_of(table_history: &TableVersions, is_wanted: bool) -> Vec<SchemaEntry
         }
         Some(TableState::Defined(packed)) => {
             let table = packed.unpack(&name);
-            let spellings = table.columns.iter().map(|it| it.data_type.spelling.clone());
-            let definition = FetchedSchema::Definition {
-                text: create_table(&table),
-                mariadb: false,
-                spellings: spellings.collect(),
-            };
             let lineage = Lineage::of(&table);
-            let mut entries = vec![fact(definition, &lineage)];
+            let mut entries = vec![fact(definition(&table), &lineage)];
             entries.extend(is_wanted.then(|| fact(FetchedSchema::Wanted(String::new()), &lineage)));
             entries
         }
+    }
+}
+
+impl SchemaVersions {
+    /// Entries that give another history the schemas that are known at `at`.
+    pub(super) fn entries_at(&self, at: LogOffset) -> Vec<SchemaEntry> {
+        let databases = self.databases.values().flatten();
+        let databases = databases.filter(|it| !it.is_dropped && it.defined_at < Some(at));
+        let databases = databases.map(|it| SchemaEntry::Database {
+            name: it.name.clone(),
+            charset: it.charset.map(|charset| charset.name().to_owned()),
+            is_listed: false,
+            defined_at: None,
+        });
+        let names = self.tables.values().flatten().map(|it| it.name.unpack());
+        let tables = names.filter_map(|name| {
+            let table = self.describe(at, &name).ok()?;
+            Some(SchemaEntry::Table {
+                name,
+                schema: definition(&table),
+                lineage: Lineage::of(&table),
+            })
+        });
+        (self.folds_case.map(SchemaEntry::FoldsCase).into_iter())
+            .chain(databases)
+            .chain(tables)
+            .collect()
+    }
+}
+
+fn definition(table: &TableSchema) -> FetchedSchema {
+    let spellings = table.columns.iter().map(|it| it.data_type.spelling.clone());
+    FetchedSchema::Definition {
+        text: create_table(table),
+        mariadb: false,
+        spellings: spellings.collect(),
     }
 }
 

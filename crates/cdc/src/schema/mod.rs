@@ -246,6 +246,11 @@ impl SchemaHistory {
         self.read().history.future_of(at, name)
     }
 
+    /// Entries that give another relay's history the schemas at `at`, as they are spelled here.
+    pub fn entries_at(&self, at: LogOffset) -> Vec<SchemaEntry> {
+        self.read().history.entries_at(at)
+    }
+
     /// Whether a temporary table of that thread hides the real one at `at`.
     pub fn is_temporary(&self, at: LogOffset, thread: u32, name: &TableName) -> bool {
         self.read().history.is_temporary(at, thread, name)

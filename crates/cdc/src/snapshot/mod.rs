@@ -83,6 +83,16 @@ impl SnapshotEntry {
         }
     }
 
+    /// As [`SnapshotPlan::visit_offsets`].
+    pub fn visit_offsets(&mut self, visit: &mut dyn FnMut(&mut LogOffset)) {
+        visit(&mut self.at);
+        if let EntryBody::BeginTable { progress, .. } | EntryBody::Rows(Chunk { progress, .. }) =
+            &mut self.body
+        {
+            progress.iter_mut().for_each(|it| it.visit_offsets(visit));
+        }
+    }
+
     /// The token that resumes after it.
     pub fn end(&self) -> ResumeToken {
         ResumeToken {
@@ -233,6 +243,16 @@ pub struct CopyProgress {
     pub followed_to: LogOffset,
     /// The table's changes before this are known to be visible to SELECT.
     pub visible_to: LogOffset,
+}
+
+impl CopyProgress {
+    fn visit_offsets(&mut self, visit: &mut dyn FnMut(&mut LogOffset)) {
+        if let CopyStage::Starting(at) = &mut self.stage {
+            visit(at);
+        }
+        visit(&mut self.followed_to);
+        visit(&mut self.visible_to);
+    }
 }
 
 /// How far the key range of a table has been read.

@@ -81,6 +81,13 @@ impl SnapshotPlan {
         self.tables.iter().min_by_key(|it| it.id)
     }
 
+    /// Calls `visit` with each position in it, for translating them to another relay's log.
+    pub fn visit_offsets(&mut self, visit: &mut dyn FnMut(&mut LogOffset)) {
+        visit(&mut self.at);
+        (self.tables.iter_mut().flat_map(|it| &mut it.progress))
+            .for_each(|it| it.visit_offsets(visit));
+    }
+
     /// Forgets every table.
     pub fn clear(&mut self) {
         self.tables.clear();

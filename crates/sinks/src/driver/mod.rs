@@ -28,6 +28,10 @@ const BACKOFF_MIN: Duration = Duration::from_millis(100);
 const BACKOFF_MAX: Duration = Duration::from_secs(5);
 /// How long a batch may stay unsent while the source reads through filtered-out changes.
 const BATCH_AGE_MAX: Duration = Duration::from_millis(100);
+/// How long a transactional sink writes a backlog before it commits between two transactions, and
+/// before it commits anywhere.
+const COMMIT_INTERVAL: Duration = Duration::from_secs(1);
+const COMMIT_INTERVAL_MAX: Duration = Duration::from_secs(15);
 
 /// Coordinates a graceful stop.
 #[derive(Default)]
@@ -70,6 +74,10 @@ struct Attempt {
     overrides_target: bool,
     /// Set while batches are unconfirmed, and renewed at each confirmation.
     waiting: Option<WaitGuard>,
+    /// What a transactional sink has confirmed since its last commit.
+    uncommitted: Option<Confirmed>,
+    /// When it sent the first batch after that commit.
+    began_at: Option<Instant>,
 }
 
 /// Runs `sink` until `stop` completes and the sink has drained, or until its secrets change.
@@ -191,7 +199,7 @@ impl<S: Sink> Driver<'_, S> {
         drop(source);
         if !matches!(outcome, Err(SinkError::Transient(_))) {
             self.send().await?;
-            self.confirm_until(|it| it.is_empty()).await?;
+            self.confirm_all().await?;
         }
         outcome
     }
@@ -205,7 +213,7 @@ impl<S: Sink> Driver<'_, S> {
         drop(waiting);
         if is_new
             && in_relay.is_ok()
-            && !S::KEEPS_POSITION
+            && !(S::KEEPS_POSITION || self.sink.is_transactional())
             && let Some(start) = &context.start
         {
             self.reporter.warn(&format!(
@@ -293,10 +301,12 @@ impl<S: Sink> Driver<'_, S> {
                 SourceStep::Pause => last_send.elapsed() >= BATCH_AGE_MAX,
                 SourceStep::AtEnd | SourceStep::AwaitingSchema => true,
             };
-            if is_due {
+            let is_probing = self.attempt.is_probing && self.attempt.first_txn.is_some();
+            let commits = self.sink.is_transactional() && self.is_commit_due(step, token, is_due);
+            if is_due || commits {
                 self.send().await?;
-                match self.attempt.is_probing && self.attempt.first_txn.is_some() {
-                    true => self.confirm_until(|it| it.is_empty()).await?,
+                match is_probing || commits {
+                    true => self.confirm_all().await?,
                     false => self.confirm_until(InFlight::try_reserve_batch).await?,
                 }
                 last_send = Instant::now();
@@ -322,6 +332,15 @@ impl<S: Sink> Driver<'_, S> {
         Ok(())
     }
 
+    fn is_commit_due(&self, step: SourceStep, token: ResumeToken, ends_batch: bool) -> bool {
+        let age = || (self.attempt.began_at).map_or(Duration::ZERO, |it| it.elapsed());
+        match step {
+            SourceStep::AtEnd | SourceStep::AwaitingSchema => true,
+            _ if is_boundary(token) => age() >= COMMIT_INTERVAL,
+            _ => ends_batch && age() >= COMMIT_INTERVAL_MAX,
+        }
+    }
+
     /// Gives the sink the encoded changes after `start`, unless it must get them one at a time.
     fn take_encoded(&mut self, stream: &mut ParallelStream, start: ResumeToken) -> Option<usize> {
         if self.in_flight.is_starting() {
@@ -338,6 +357,7 @@ impl<S: Sink> Driver<'_, S> {
         let Some(end) = self.in_flight.end_batch() else {
             return Ok(());
         };
+        self.attempt.began_at.get_or_insert_with(Instant::now);
         self.attempt.counts.push_back(self.attempt.counter.take(0));
         let _waiting = self.reporter.waiting_for("the target to accept a batch");
         self.sink.send(end).await
@@ -348,14 +368,13 @@ impl<S: Sink> Driver<'_, S> {
         loop {
             if let Some(confirmed) = self.in_flight.confirm(self.sink.unconfirmed().await?) {
                 self.attempt.waiting = None;
-                self.context.cursor.confirm(confirmed.end);
                 self.count(&confirmed);
-                if confirmed.len > 0 {
-                    self.record_success();
-                    (self.backoff, self.attempt.is_probing) = (BACKOFF_MIN, false);
-                    if std::mem::take(&mut self.attempt.overrides_target) {
-                        self.context.cursor.end_override().await;
-                    }
+                if self.sink.is_transactional() {
+                    let earlier = self.attempt.uncommitted.as_ref().map_or(0, |it| it.len);
+                    let len = earlier + confirmed.len;
+                    self.attempt.uncommitted = Some(Confirmed { len, ..confirmed });
+                } else {
+                    self.move_cursor(confirmed).await;
                 }
             }
             if !self.in_flight.is_empty() && self.attempt.waiting.is_none() {
@@ -366,6 +385,29 @@ impl<S: Sink> Driver<'_, S> {
                 return Ok(());
             }
             self.sink.wait().await;
+        }
+    }
+
+    /// Waits for every confirmation, and commits if the sink is transactional.
+    async fn confirm_all(&mut self) -> Result<(), SinkError> {
+        self.confirm_until(|it| it.is_empty()).await?;
+        self.attempt.began_at = None;
+        if let Some(confirmed) = self.attempt.uncommitted.take() {
+            let _waiting = self.reporter.waiting_for("the target to commit");
+            Box::pin(self.sink.commit(confirmed.end)).await?;
+            self.move_cursor(confirmed).await;
+        }
+        Ok(())
+    }
+
+    async fn move_cursor(&mut self, confirmed: Confirmed) {
+        self.context.cursor.confirm(confirmed.end);
+        if confirmed.len > 0 {
+            self.record_success();
+            (self.backoff, self.attempt.is_probing) = (BACKOFF_MIN, false);
+            if std::mem::take(&mut self.attempt.overrides_target) {
+                self.context.cursor.end_override().await;
+            }
         }
     }
 

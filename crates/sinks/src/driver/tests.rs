@@ -231,6 +231,7 @@ async fn deliver(seed: u64, is_transactional: bool) -> Vec<ResumeToken> {
     });
     let filter = TableFilter::compile(&[TableRules::default()]).unwrap();
     let context = SinkContext {
+        epoch: None,
         name: "s".into(),
         schemas: Default::default(),
         filter: (filter.into(), 0),

@@ -240,6 +240,7 @@ pub fn check_index_name(name: &str) -> Result<(), String> {
 impl KeyedStore for Elasticsearch {
     type Options = IndexOptions;
     type Encoding = FieldEncoding;
+    const HAS_EPOCH_IN_VERSION: bool = true;
     const POSITIONS_SETTING: &str = "position_index";
 
     fn destination(

@@ -32,8 +32,14 @@ pub(crate) async fn check(
     let mut settings = settings.clone();
     // Otherwise a metadata request would create the topic.
     (settings.properties).push((CREATES_TOPICS.into(), Secret::new("false")));
+    // A transactional producer would fence a running relay's.
+    settings.exactly_once = Some(false);
     let brokers = settings.brokers.join(",");
-    let mut kafka = Kafka::new(settings.clone(), Rc::new(Reporter::detached("check")));
+    let mut kafka = Kafka::new(
+        settings.clone(),
+        false,
+        Rc::new(Reporter::detached("check")),
+    );
     kafka.open(SOFT_LEN_MAX).await?;
     diagnostics.push(Diagnostic::ok(format!("connected to Kafka at {brokers}")));
 
@@ -91,7 +97,7 @@ async fn compacted<'t>(settings: &KafkaSettings, topics: &[&'t String]) -> Vec<&
     if topics.is_empty() {
         return Vec::new();
     }
-    let config = properties::client_config(settings, SOFT_LEN_MAX);
+    let config = properties::base_config(settings);
     let Ok(admin) = config.create_with_context::<_, AdminClient<_>>(DeliveryReports::default())
     else {
         return Vec::new();

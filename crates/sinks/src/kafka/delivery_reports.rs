@@ -57,6 +57,8 @@ impl ClientContext for DeliveryReports {
             RDKafkaLogLevel::Debug => tracing::info!("librdkafka: {message}"),
             // The sink sets this property itself, so the warning would appear at every start.
             _ if message.contains("enable.gapless.guarantee is experimental") => {}
+            // The position's consumer gets the same properties as the producer.
+            _ if message.contains("ignored by this consumer instance") => {}
             _ if facility == "CONFWARN" => tracing::warn!("librdkafka: {message}"),
             _ => tracing::debug!("librdkafka: {message}"),
         }

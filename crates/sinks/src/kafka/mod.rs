@@ -3,12 +3,15 @@
 mod check;
 mod delivery_reports;
 mod known_partitions;
+mod position;
 mod producer;
 mod properties;
+mod transactions;
 
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
+use cdc::change::Checkpoint;
 use foldhash::HashMap;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::producer::{BaseProducer, Producer as _};
@@ -16,8 +19,9 @@ use rdkafka::producer::{BaseProducer, Producer as _};
 pub(super) use self::check::check;
 use self::delivery_reports::DeliveryReports;
 use self::known_partitions::KnownPartitions;
+pub(super) use self::position::read as read_checkpoint;
 use self::producer::{BatchProducer, PartitionMessages};
-pub use self::properties::check_property;
+pub use self::properties::{TRANSACTIONAL_ID, check_property};
 use super::queue::broker::{Broker, BrokerRules, KAFKA_TOPICS, MessageBatch, SendError};
 use super::reporter::Reporter;
 use super::settings::KafkaSettings;
@@ -41,11 +45,19 @@ pub(super) struct Kafka {
     known_partitions: KnownPartitions,
     /// When a batch was last confirmed, or was sent while none was pending.
     last_progress: Instant,
+    is_transactional: bool,
+    is_in_transaction: bool,
 }
 
 impl Kafka {
-    pub(crate) fn new(settings: KafkaSettings, reporter: Rc<Reporter>) -> Self {
+    pub(crate) fn new(
+        settings: KafkaSettings,
+        is_in_cluster: bool,
+        reporter: Rc<Reporter>,
+    ) -> Self {
         Self {
+            is_transactional: settings.exactly_once.unwrap_or(is_in_cluster),
+            is_in_transaction: false,
             settings,
             reporter,
             producer: None,
@@ -71,6 +83,9 @@ impl Kafka {
             self.last_progress = Instant::now();
         }
         let count = groups.iter().map(|group| group.messages.len()).sum();
+        if count > 0 {
+            self.begin_transaction()?;
+        }
         let number = self.producer().context().state().add_batch(count);
         for mut group in groups
             .iter()
@@ -129,7 +144,8 @@ impl Broker for Kafka {
 
     async fn open(&mut self, soft_len_max: usize) -> Result<(), SinkError> {
         self.close();
-        let config = properties::client_config(&self.settings, soft_len_max);
+        let config =
+            properties::producer_config(&self.settings, soft_len_max, self.is_transactional);
         let producer =
             (config.create_with_context(DeliveryReports::default())).map_err(|error| {
                 let cause = properties::explain(&error);
@@ -149,6 +165,22 @@ impl Broker for Kafka {
             tokio::task::yield_now().await;
         }
         Err(SinkError::Transient(self.connection_error()))
+    }
+
+    fn is_transactional(&self) -> bool {
+        self.is_transactional
+    }
+
+    async fn recover(&mut self) -> Result<Option<Checkpoint>, SinkError> {
+        self.init_transactions().await
+    }
+
+    fn has_uncommitted(&self) -> bool {
+        self.is_in_transaction
+    }
+
+    async fn commit(&mut self, end: &Checkpoint) -> Result<(), SendError> {
+        self.commit_transaction(end).await
     }
 
     async fn partitions(&mut self, topic: &str) -> Result<u32, SinkError> {
@@ -253,7 +285,7 @@ impl Broker for Kafka {
     }
 
     fn close(&mut self) {
-        self.producer = None;
+        (self.producer, self.is_in_transaction) = (None, false);
         self.known_partitions = KnownPartitions::default();
     }
 }

@@ -3,6 +3,7 @@
 use std::rc::Rc;
 use std::time::{SystemTime, UNIX_EPOCH};
 
+use binlog::position::LogOffset;
 use cdc::change::ResumeToken;
 use serde::{Deserialize, Serialize};
 
@@ -20,13 +21,25 @@ pub(crate) struct BatchExtent {
 }
 
 /// The contents of the state file. This is a stored format.
-#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct JournalRecord {
     extent: Option<BatchExtent>,
     version: u64,
     /// The version at which a snapshot last began to replace a table's rows.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     copy_version: Option<u64>,
+}
+
+impl JournalRecord {
+    /// Everything before this is in the target.
+    pub fn written(&self) -> Option<ResumeToken> {
+        self.extent.map(|it| ResumeToken { row: 0, ..it.first })
+    }
+
+    /// The positions in it, for translating them to another relay's log.
+    pub fn offsets_mut(&mut self) -> impl Iterator<Item = &mut LogOffset> {
+        (self.extent.iter_mut()).flat_map(|it| [&mut it.first.at, &mut it.last.at])
+    }
 }
 
 /// Assigns increasing versions to batches, and saves each batch's extent before it is sent.
@@ -37,16 +50,20 @@ pub(crate) struct Journal {
     /// Whether there is no file, because the sink has never connected from this data directory.
     is_new: bool,
     record: JournalRecord,
+    /// Above every version of an earlier leader.
+    version_min: u64,
 }
 
 impl Journal {
     /// Call it before the cursor has found its start.
-    pub(crate) fn of(context: &SinkContext) -> Self {
+    pub(crate) fn of(context: &SinkContext, has_epoch_in_version: bool) -> Self {
+        let epoch = context.epoch.filter(|_| has_epoch_in_version);
         let mut journal = Self {
             cursor: Rc::clone(&context.cursor),
             is_stale: context.cursor.token().is_none(),
             is_new: false,
             record: JournalRecord::default(),
+            version_min: epoch.map_or(0, |it| it.first_count()),
         };
         // Read it now, since the new cursor is soon saved and then looks like the old one. `load`
         // reports any failure.
@@ -139,7 +156,7 @@ impl Journal {
     }
 
     fn next_version(&self) -> u64 {
-        now_millis().max(self.record.version + VERSIONS_PER_BATCH)
+        (now_millis().max(self.version_min)).max(self.record.version + VERSIONS_PER_BATCH)
     }
 
     fn save(&mut self, extent: Option<BatchExtent>) -> Result<u64, SinkError> {

@@ -124,7 +124,7 @@ impl<S: KeyedStore> KeyedSink<S> {
             on_truncate: settings.on_truncate,
             schemas: context.schemas.clone(),
             detector: DriftDetector::new(context.schemas.clone(), &context.filter),
-            journal: Journal::of(context),
+            journal: Journal::of(context, S::HAS_EPOCH_IN_VERSION),
             reporter,
             batch: KeyedBatch::default(),
             replay: None,

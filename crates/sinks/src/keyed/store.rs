@@ -106,6 +106,8 @@ pub(crate) trait KeyedStore: Sized {
     type Encoding;
     /// The configuration key that says where positions are stored.
     const POSITIONS_SETTING: &str;
+    /// False if versions must stay close to the clock.
+    const HAS_EPOCH_IN_VERSION: bool = false;
 
     fn destination(
         mapping: &Mapping<Self::Options>,

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use cdc::spare_buffers;
+use cdc::change::Checkpoint;
 
 use crate::{SinkError, TICK};
 
@@ -16,6 +16,25 @@ pub(crate) trait Broker {
 
     /// Connects again. Messages may be grouped into requests of about `soft_len_max` bytes.
     async fn open(&mut self, soft_len_max: usize) -> Result<(), SinkError>;
+
+    /// Whether messages become visible only at [`Broker::commit`].
+    fn is_transactional(&self) -> bool {
+        false
+    }
+
+    /// Called after `open` if it is transactional. Returns the position of the last commit.
+    async fn recover(&mut self) -> Result<Option<Checkpoint>, SinkError> {
+        Ok(None)
+    }
+
+    fn has_uncommitted(&self) -> bool {
+        false
+    }
+
+    /// Commits what was sent and confirmed, together with `end`.
+    async fn commit(&mut self, _end: &Checkpoint) -> Result<(), SendError> {
+        Ok(())
+    }
 
     /// The topic's partition count, which is at least one.
     async fn partitions(&mut self, topic: &str) -> Result<u32, SinkError>;
@@ -145,12 +164,6 @@ pub(super) struct MessageEntry {
 /// The capacity that a reused buffer may keep after a large message.
 pub(crate) const RETAINED_CAPACITY: usize = 2 << 20;
 
-impl Drop for MessageBatch {
-    fn drop(&mut self) {
-        spare_buffers::give_back(std::mem::take(&mut self.bytes));
-    }
-}
-
 impl MessageBatch {
     #[inline]
     pub fn push(&mut self, message: Message<'_>) {
@@ -211,7 +224,7 @@ impl MessageBatch {
     /// An empty batch with room for slightly more than this one holds.
     pub(crate) fn with_similar_capacity(&self) -> Self {
         Self {
-            bytes: spare_buffers::take((self.bytes.len() * 9 / 8).min(RETAINED_CAPACITY)),
+            bytes: Vec::with_capacity((self.bytes.len() * 9 / 8).min(RETAINED_CAPACITY)),
             entries: Vec::with_capacity(self.entries.len() * 9 / 8),
         }
     }

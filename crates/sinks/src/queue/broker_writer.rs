@@ -22,7 +22,7 @@ const TOPICS_MAX: usize = 100_000;
 
 /// Wraps a [`Broker`] with the current batch and a cache of topics.
 pub(super) struct BrokerWriter<B> {
-    broker: B,
+    pub broker: B,
     reporter: Rc<Reporter>,
     shared: Arc<SharedState>,
     /// The topics cached before the last reload that have not been used since.
@@ -138,10 +138,15 @@ impl<B: Broker> BrokerWriter<B> {
             self.append(message);
             return Ok(PutOutcome::Accepted);
         }
-        if message.len() > self.message_len_max {
+        if self.is_too_large(message) {
             return Ok(PutOutcome::TooLarge);
         }
         Box::pin(self.send_alone(message)).await
+    }
+
+    /// Whether the broker is known to reject it.
+    pub(super) fn is_too_large(&self, message: Message<'_>) -> bool {
+        message.len() > self.message_len_max
     }
 
     #[inline]
@@ -159,6 +164,14 @@ impl<B: Broker> BrokerWriter<B> {
         self.append(message);
         match self.flush_and_wait().await {
             Ok(()) => Ok(PutOutcome::Accepted),
+            // The rejection has aborted the transaction, with the messages before this one.
+            Err(SendError::TooLarge(_)) if self.broker.is_transactional() => {
+                self.message_len_max = message.len() - 1;
+                Err(SinkError::Transient(format!(
+                    "the broker has rejected a message of {} bytes",
+                    message.len()
+                )))
+            }
             Err(SendError::TooLarge(_)) => match self.open().await {
                 Ok(()) => Ok(PutOutcome::TooLarge),
                 Err(error) => Err(SinkError::Transient(error.to_string())),
@@ -198,7 +211,7 @@ impl<B: Broker> BrokerWriter<B> {
         self.broker.wait().await;
     }
 
-    fn handle_send_error(&mut self, error: SendError) -> SinkError {
+    pub(super) fn handle_send_error(&mut self, error: SendError) -> SinkError {
         SinkError::Transient(match error {
             SendError::Other(cause) => cause,
             SendError::TooLarge(len) => {

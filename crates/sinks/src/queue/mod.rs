@@ -9,6 +9,7 @@ mod encoder;
 mod large_event;
 mod packets;
 mod partition;
+mod position;
 pub mod routing;
 #[cfg(test)]
 mod tests;
@@ -28,6 +29,7 @@ use tokio::sync::watch;
 use self::broker::{Broker, Message, MessageBatch};
 use self::broker_writer::{BrokerWriter, PutOutcome};
 use self::encoder::{BatchEncoder, EncodeError, EncoderSettings, MessageEncoder, SharedState};
+use self::position::CommittedPosition;
 use super::reporter::Reporter;
 use super::settings::{OnOversizedRow, QueueFormat, QueueSettings};
 use super::{Sink, SinkContext, SinkError};
@@ -44,6 +46,7 @@ pub(super) struct QueueSink<B> {
     /// The messages of one change, if they cannot be written straight into the batch.
     messages: MessageBatch,
     broker_writer: BrokerWriter<B>,
+    position: CommittedPosition,
     on_oversized_row: OnOversizedRow,
     reporter: Rc<Reporter>,
     /// Marked as seen when partition counts are refreshed.
@@ -63,7 +66,11 @@ impl<B: Broker> Sink for QueueSink<B> {
     }
 
     async fn open(&mut self) -> Result<Option<ResumeToken>, SinkError> {
-        self.broker_writer.open().await.map(|()| None)
+        self.broker_writer.open().await?;
+        match self.is_transactional() {
+            true => Box::pin(self.position.recover(&mut self.broker_writer)).await,
+            false => Ok(None),
+        }
     }
 
     async fn take(&mut self, change: &Change<'_>) -> Result<usize, SinkError> {
@@ -122,6 +129,14 @@ impl<B: Broker> Sink for QueueSink<B> {
         self.broker_writer.send().await
     }
 
+    fn is_transactional(&self) -> bool {
+        self.broker_writer.broker.is_transactional()
+    }
+
+    async fn commit(&mut self, end: ResumeToken) -> Result<(), SinkError> {
+        self.position.commit(&mut self.broker_writer, end).await
+    }
+
     async fn unconfirmed(&mut self) -> Result<usize, SinkError> {
         self.broker_writer.unconfirmed()
     }
@@ -171,6 +186,7 @@ impl<B: Broker> QueueSink<B> {
                 (Rc::clone(&reporter), Arc::clone(&encoder_settings.shared)),
             ),
             settings: encoder_settings,
+            position: CommittedPosition::new(context),
             on_oversized_row: settings.on_oversized_row,
             reporter,
             reloads,
@@ -186,6 +202,14 @@ impl<B: Broker> QueueSink<B> {
                 Err(EncodeError::Failed(error)) => return Err(error),
                 Err(EncodeError::UnknownTopic(name)) => {
                     Box::pin(self.broker_writer.fetch_topic(&name)).await?;
+                }
+            }
+        }
+        // A transaction must not commit a part of the change that the sink stops at.
+        if self.is_transactional() && self.on_oversized_row == OnOversizedRow::Stop {
+            for (index, message) in self.messages.messages().enumerate() {
+                if self.broker_writer.is_too_large(message) {
+                    self.handle_oversized(message, change, self.messages.row_of(index))?;
                 }
             }
         }

@@ -10,6 +10,7 @@ mod check;
 pub(crate) mod compare;
 mod drift;
 mod events;
+mod fencing;
 mod fold;
 mod idempotent;
 mod json;
@@ -41,10 +42,12 @@ use binlog::position::LogOffset;
 use cdc::change::Checkpoint;
 use cdc::change::rules::{ChangeRules, ConsumerNeeds};
 use cdc::change::{Change, ResumeToken};
+use cdc::epoch::Epoch;
 use cdc::filter::TableFilter;
 use cdc::schema::SchemaHistory;
 
 pub(super) use self::check::check;
+use self::fencing::SinkLocks;
 pub(super) use self::position::read_checkpoint;
 use self::session::SqlSession;
 use self::settings::{OnConflict, QualifiedName, SqlSettings};
@@ -61,6 +64,7 @@ const BATCH_SCALE: usize = 24;
 /// The state that all sessions of one sink share.
 struct SqlContext {
     name: String,
+    epoch: Option<Epoch>,
     settings: SqlSettings,
     converter: ValueConverter,
     log: Rc<dyn SinkLog>,
@@ -89,6 +93,10 @@ impl SqlContext {
                  its own instead"
             ));
         }
+    }
+
+    fn locks(&self) -> SinkLocks {
+        SinkLocks::new(&self.settings.position_table, &self.name)
     }
 
     /// One of this sink's helper tables, which are next to the position table.
@@ -134,6 +142,7 @@ impl SqlSink {
     ) -> Self {
         let context = SqlContext {
             name: context.name.clone(),
+            epoch: context.epoch,
             converter: ValueConverter::new(&settings, context.time_zone.clone()),
             settings,
             log: Rc::clone(&context.log),

@@ -95,7 +95,8 @@ impl ParallelWriters {
         let count = context.settings.snapshot_threads;
         let idle_since = self.used_at.replace(Instant::now());
         if idle_since.is_none_or(|it| it.elapsed() > IDLE_TIME_MAX) {
-            self.writers = try_join_all((0..count).map(|_| connect(context, format))).await?;
+            self.writers.clear();
+            self.writers = try_join_all((0..count).map(|it| connect(context, format, it))).await?;
         }
         let main = Mutex::new(&mut main.target);
         let parts = rows.chunks(rows.len().div_ceil(count).next_multiple_of(PART_ROWS));
@@ -159,8 +160,13 @@ async fn write_part(writer: &mut RowWriter, part: &[&PendingRow]) -> Result<bool
 async fn connect(
     context: &Rc<SqlContext>,
     format: Option<&FormatDescription>,
+    index: usize,
 ) -> Result<RowWriter, TargetError> {
     let mut target = Target::connect(&context.settings.url).await?;
+    if context.epoch.is_some() && !target.lock(context.locks().writer(index)).await? {
+        let cause = "an earlier session has not ended yet";
+        return Err(TargetError::Transient(cause.into()));
+    }
     if target.flavor == SqlDialect::MySql {
         target.run(MYSQL_SESSION).await?;
     }

@@ -7,7 +7,9 @@ use std::rc::Rc;
 
 use cdc::change::Checkpoint;
 use cdc::change::ResumeToken;
+use cdc::epoch::Epoch;
 
+use super::SqlContext;
 use super::nontransactional::NontransactionalProgress;
 use super::settings::{QualifiedName, SqlDialect, SqlSettings};
 use super::target::{Target, TargetError, TextRow, cell};
@@ -35,7 +37,7 @@ pub(super) struct PositionRow {
     subscription: Param,
     log: Rc<dyn SinkLog>,
     /// Incremented at each commit, so that a second writer fails even if the lock did not exclude
-    /// it.
+    /// it. In a cluster, its high bits are the leader's [`Epoch`].
     revision: i64,
     /// The digest of the DDL that follows the position and may have run. See `mirror`.
     pub pending: Option<String>,
@@ -53,12 +55,20 @@ impl PositionRow {
     /// Takes the lock, and creates the table and the row if they are missing.
     pub(super) async fn open(
         target: &mut Target,
-        name: &QualifiedName,
-        subscription: &str,
-        log: Rc<dyn SinkLog>,
+        context: &SqlContext,
     ) -> Result<(Self, Option<Checkpoint>), SinkError> {
-        let digest = digest(format!("{name}\0{subscription}").as_bytes());
-        if !target.lock(digest).await? {
+        let (name, subscription) = (&context.settings.position_table, &*context.name);
+        if context.epoch.is_some() && target.describe(name).await?.is_some() {
+            let row = read_row(target, name, &Param::text(subscription)).await?;
+            let revision = row.and_then(|it| cell(&it, 6).parse().ok());
+            check_epoch(context, revision.unwrap_or(0))?;
+            (context.locks().end_holders(target).await).map_err(|error| {
+                error.into_blocked(
+                    "cannot end the last leader's sessions; give every relay the same account",
+                )
+            })?;
+        }
+        if !target.lock(context.locks().main()).await? {
             return Err(SinkError::Blocked(format!(
                 "another session is writing as `{subscription}` in {name}: an earlier one that \
                  has not ended yet, or another relay's; unless the two relays are meant to share \
@@ -68,7 +78,7 @@ impl PositionRow {
         let mut positions = Self {
             name: name.clone(),
             subscription: Param::text(subscription),
-            log,
+            log: Rc::clone(&context.log),
             revision: 0,
             pending: None,
             stored_pending: None,
@@ -83,6 +93,10 @@ impl PositionRow {
             ))
         })?;
         positions.revision = (cell(&row, 6).parse()).map_err(|_| damaged(name, subscription))?;
+        if let Some(epoch) = context.epoch {
+            check_epoch(context, positions.revision)?;
+            positions.enter_epoch(target, epoch).await?;
+        }
         let (ddl, progress) = cell(&row, 0)
             .split_once(PROGRESS_MARK)
             .unwrap_or((cell(&row, 0), "0"));
@@ -92,6 +106,18 @@ impl PositionRow {
         let stored = checkpoint_in(&row, name, subscription)?;
         positions.has_gtids = stored.as_ref().is_none_or(|it| !it.gtids.is_empty());
         Ok((positions, stored))
+    }
+
+    /// From now on, the conditional UPDATE of an earlier leader matches nothing.
+    async fn enter_epoch(&mut self, target: &mut Target, epoch: Epoch) -> Result<(), TargetError> {
+        self.revision = self.revision.max(epoch.first_count() as i64);
+        let (revision, mut sql) = (Param::Int(self.revision), Sql::new(target.flavor));
+        sql.put("UPDATE ")
+            .put(&target.flavor.quote_table(&self.name))
+            .put(" SET revision=")
+            .bind(&revision);
+        sql.put(" WHERE subscription=").bind(&self.subscription);
+        target.execute(&sql).await.map(drop)
     }
 
     async fn read_or_create(&self, target: &mut Target) -> Result<TextRow, TargetError> {
@@ -206,6 +232,20 @@ impl PositionRow {
         if has_moved {
             (self.progress, self.rows_seen) = (self.progress_beyond_seen(), 0);
         }
+    }
+}
+
+fn check_epoch(context: &SqlContext, revision: i64) -> Result<(), SinkError> {
+    let (stored, name) = (
+        Epoch::of_count(revision as u64),
+        &context.settings.position_table,
+    );
+    match context.epoch.filter(|own| *own < stored) {
+        None => Ok(()),
+        Some(own) => Err(SinkError::Transient(format!(
+            "a later leader has written the position in {name}: its epoch is {stored}, and ours \
+             {own}; if it is of another cluster, give one a different `position_table`"
+        ))),
     }
 }
 

@@ -14,6 +14,9 @@ const CONTROL_LEN_MAX: usize = 1 << 20;
 /// Shorter events stay in the input buffer until they are complete, so reads need this much room.
 pub const INPUT_ROOM_MIN: usize = 32 << 10;
 
+const SEMI_SYNC_MAGIC: u8 = 0xef;
+const SEMI_SYNC_HEADER_LEN: usize = 2;
+
 /// COM_BINLOG_DUMP or COM_BINLOG_DUMP_GTID.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct DumpRequest {
@@ -94,6 +97,21 @@ pub enum DumpItem {
 #[derive(Default)]
 pub struct DumpDecoder {
     large: Option<LargeEvent>,
+    /// Whether semi-sync was requested, and the first packet has yet to show if the server has it.
+    may_be_semi_sync: bool,
+    /// The length of the semi-sync header before each event: none, or a magic byte and a flag.
+    header_len: usize,
+    wants_ack: bool,
+}
+
+/// The reply by which a semi-synchronous replica acknowledges everything before a position.
+pub fn semi_sync_ack(file: &str, offset: u64) -> Vec<u8> {
+    [
+        &[SEMI_SYNC_MAGIC][..],
+        &offset.to_le_bytes(),
+        file.as_bytes(),
+    ]
+    .concat()
 }
 
 /// An event that is assembled outside the input buffer.
@@ -112,30 +130,52 @@ enum NextPacket {
 }
 
 impl DumpDecoder {
+    pub fn new(requests_semi_sync: bool) -> Self {
+        Self {
+            may_be_semi_sync: requests_semi_sync,
+            ..Self::default()
+        }
+    }
+
+    /// Whether the server has asked to acknowledge an event that was returned since the last call.
+    pub fn take_ack_request(&mut self) -> bool {
+        self.large.is_none() && std::mem::take(&mut self.wants_ack)
+    }
+
     /// Consumes from `input` up to the next item; `None` if more input is needed. Events share
     /// its memory.
     pub fn decode(&mut self, input: &mut BytesMut) -> Result<Option<DumpItem>, ProtocolError> {
+        if self.may_be_semi_sync {
+            // The first event is a fake ROTATE, whose timestamp is zero.
+            let Some(start) = input.get(packet::HEADER_LEN..EVENT_HEAD_LEN + 1) else {
+                return Ok(None);
+            };
+            self.header_len = usize::from(start == [0, SEMI_SYNC_MAGIC]) * SEMI_SYNC_HEADER_LEN;
+            self.may_be_semi_sync = false;
+        }
+        let header_len = self.header_len;
         while self.large.is_none() {
-            if let Some(events) = strip_headers_in_place(input) {
+            if let Some(events) = self.strip_headers_in_place(input) {
                 return Ok(Some(DumpItem::Events(events)));
             }
-            match next_packet(input)? {
+            match next_packet(input, header_len)? {
                 NextPacket::Incomplete | NextPacket::Event(..INPUT_ROOM_MIN) => return Ok(None),
                 NextPacket::Control => {
                     let Some(payload) = packet::take(input, &mut 0, CONTROL_LEN_MAX)? else {
                         return Ok(None);
                     };
-                    if let Some(item) = control_item(&payload)? {
+                    if let Some(item) = control_item(&payload, header_len)? {
                         return Ok(Some(item));
                     }
                 }
                 NextPacket::Event(len) => {
-                    input.advance(EVENT_HEAD_LEN);
+                    self.wants_ack |= header_len > 0 && input[EVENT_HEAD_LEN + 1] == 1;
+                    input.advance(EVENT_HEAD_LEN + header_len);
                     self.large = Some(LargeEvent {
                         bytes: Vec::with_capacity(len),
                         left_in_event: len,
-                        left_in_packet: len.min(PAYLOAD_LEN_MAX - 1),
-                        continues: len + 1 >= PAYLOAD_LEN_MAX,
+                        left_in_packet: len.min(PAYLOAD_LEN_MAX - 1 - header_len),
+                        continues: len + 1 + header_len >= PAYLOAD_LEN_MAX,
                     });
                 }
             }
@@ -144,46 +184,49 @@ impl DumpDecoder {
         let whole = self.large.take_if(|_| is_whole);
         Ok(whole.map(|event| DumpItem::Events(event.bytes.into())))
     }
-}
 
-/// Compacts the complete events at the start of `input` by overwriting their packet headers. It
-/// stops before an invalid packet, which is reported after these events have been returned.
-fn strip_headers_in_place(input: &mut BytesMut) -> Option<Bytes> {
-    let (bytes, mut consumed, mut unpacked) = (&mut input[..], 0, 0);
-    while let Ok(NextPacket::Event(len)) = next_packet(&bytes[consumed..])
-        && len + 1 < PAYLOAD_LEN_MAX
-        && consumed + EVENT_HEAD_LEN + len <= bytes.len()
-    {
-        let start = consumed + EVENT_HEAD_LEN;
-        consumed = start + len;
-        bytes.copy_within(start..consumed, unpacked);
-        unpacked += len;
+    /// Compacts the complete events at the start of `input` by overwriting their packet headers. It
+    /// stops before an invalid packet, which is reported after these events have been returned.
+    fn strip_headers_in_place(&mut self, input: &mut BytesMut) -> Option<Bytes> {
+        let header_len = self.header_len;
+        let (bytes, mut consumed, mut unpacked) = (&mut input[..], 0, 0);
+        while let Ok(NextPacket::Event(len)) = next_packet(&bytes[consumed..], header_len)
+            && len + 1 + header_len < PAYLOAD_LEN_MAX
+            && consumed + EVENT_HEAD_LEN + header_len + len <= bytes.len()
+        {
+            let start = consumed + EVENT_HEAD_LEN + header_len;
+            self.wants_ack |= header_len > 0 && bytes[start - 1] == 1;
+            consumed = start + len;
+            bytes.copy_within(start..consumed, unpacked);
+            unpacked += len;
+        }
+        (unpacked > 0).then(|| {
+            let mut events = input.split_to(consumed);
+            events.truncate(unpacked);
+            events.freeze()
+        })
     }
-    (unpacked > 0).then(|| {
-        let mut events = input.split_to(consumed);
-        events.truncate(unpacked);
-        events.freeze()
-    })
 }
 
 #[inline(always)]
-fn next_packet(input: &[u8]) -> Result<NextPacket, ProtocolError> {
+fn next_packet(input: &[u8], header_len: usize) -> Result<NextPacket, ProtocolError> {
     let Some((len, _)) = packet::peek(input) else {
         return Ok(NextPacket::Incomplete);
     };
-    if len <= event::HEADER_LEN {
+    if len <= event::HEADER_LEN + header_len {
         return Ok(NextPacket::Control);
     }
-    let Some((&status, event)) = input[packet::HEADER_LEN..].split_first() else {
+    let Some((head, event)) = input.split_at_checked(EVENT_HEAD_LEN + header_len) else {
         return Ok(NextPacket::Incomplete);
     };
+    let status = head[packet::HEADER_LEN];
     let Some(event_len) = event::stated_len(event) else {
         return Ok(NextPacket::Incomplete);
     };
     if status != 0 || is_control(event) {
         return Ok(NextPacket::Control);
     }
-    if event_len > EVENT_LEN_MAX || (event_len + 1).min(PAYLOAD_LEN_MAX) != len {
+    if event_len > EVENT_LEN_MAX || (event_len + 1 + header_len).min(PAYLOAD_LEN_MAX) != len {
         return Err(wrong_length());
     }
     Ok(NextPacket::Event(event_len))
@@ -234,14 +277,14 @@ fn is_control(bytes: &[u8]) -> bool {
 }
 
 /// Returns `None` for a packet that can be ignored.
-fn control_item(payload: &[u8]) -> Result<Option<DumpItem>, ProtocolError> {
+fn control_item(payload: &[u8], header_len: usize) -> Result<Option<DumpItem>, ProtocolError> {
     if let Some(error) = ServerError::parse(payload) {
         return Ok(Some(DumpItem::Error(error)));
     }
     if reply::is_eof(payload) {
         return Ok(Some(DumpItem::End));
     }
-    let [0, bytes @ ..] = payload else {
+    let Some(([0, ..], bytes)) = payload.split_at_checked(1 + header_len) else {
         return Err(ProtocolError(
             "a packet of the binlog stream is not an event".into(),
         ));
@@ -270,18 +313,26 @@ mod tests {
 
     #[test]
     fn any_split_of_the_stream_gives_the_same_bytes() {
+        check_splits(&[0], false);
+        // A server without the plugin sends no header.
+        check_splits(&[0], true);
+        check_splits(&[0, SEMI_SYNC_MAGIC, 0], true);
+        check_splits(&[0, SEMI_SYNC_MAGIC, 1], true);
+    }
+
+    fn check_splits(prefix: &[u8], requests_semi_sync: bool) {
         let mut random = fastrand::Rng::with_seed(4);
         let header = EventHeader::without_position(1, true);
         let (mut wire, mut file, mut event, mut sequence) = (vec![], vec![], vec![], 0);
         let mut send =
-            |event: &[u8]| packet::put(&mut wire, &mut sequence, &[&[0], event].concat());
+            |event: &[u8]| packet::put(&mut wire, &mut sequence, &[prefix, event].concat());
         header.fake_rotate(&mut event, "binlog.000007", 4);
         send(&event);
         for len in (0..300).map(|_| random.usize(23..3000)).chain([
             INPUT_ROOM_MIN - 1,
             INPUT_ROOM_MIN,
             100_000,
-            PAYLOAD_LEN_MAX - 1,
+            PAYLOAD_LEN_MAX - prefix.len(),
             23,
         ]) {
             header.padding(&mut event, len);
@@ -293,7 +344,7 @@ mod tests {
             }
         }
         for piece_max in [9, 5000, 1 << 20] {
-            let (mut decoder, mut input) = (DumpDecoder::default(), BytesMut::new());
+            let (mut decoder, mut input) = (DumpDecoder::new(requests_semi_sync), BytesMut::new());
             let (mut received, mut names, mut rest) = (Vec::new(), Vec::new(), &wire[..]);
             while !rest.is_empty() {
                 let in_large_event = (100..PAYLOAD_LEN_MAX - 100).contains(&rest.len());
@@ -305,7 +356,10 @@ mod tests {
                 input.extend_from_slice(rest.split_off(..len.min(rest.len())).unwrap());
                 while let Some(item) = decoder.decode(&mut input).unwrap() {
                     match item {
-                        DumpItem::Events(bytes) => received.extend_from_slice(&bytes),
+                        DumpItem::Events(bytes) => {
+                            assert_eq!(decoder.take_ack_request(), prefix.ends_with(&[1]));
+                            received.extend_from_slice(&bytes);
+                        }
                         DumpItem::File(name) => names.push(name),
                         other => assert_eq!(other, DumpItem::Heartbeat),
                     }

@@ -329,7 +329,10 @@ impl MySql {
     }
 
     pub(super) async fn lock(&mut self, number: i64) -> Result<bool, TargetError> {
-        let text = format!("SELECT GET_LOCK('binrelay-{number:x}', 1)");
+        let text = format!(
+            "SELECT GET_LOCK('{}', 1)",
+            super::fencing::mysql_lock_name(number)
+        );
         Ok((self.query(&text, &[]).await?.iter()).any(|row| cell(row, 0) == "1"))
     }
 }

@@ -90,8 +90,7 @@ impl SqlSession {
             let cause = "the mirror's `url` is that of the source itself; give another server's";
             return Err(SinkError::Fatal(cause.into()));
         }
-        let (table, log) = (&settings.position_table, context.log.clone());
-        let (positions, stored) = PositionRow::open(&mut target, table, &context.name, log).await?;
+        let (positions, stored) = PositionRow::open(&mut target, &context).await?;
         let start = match stored {
             Some(stored) => {
                 let start = context.cursor.resume_from(stored.clone()).await?;

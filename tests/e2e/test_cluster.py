@@ -1,0 +1,247 @@
+"""Operating a cluster: handovers, relays that join, commands, and ZooKeeper's own faults and logins."""
+
+import contextlib
+import tomllib
+import urllib.request
+import uuid
+from pathlib import Path
+
+import pytest
+
+from e2e import canal_wire, operating, queues
+from e2e.cluster import Cluster, led_by
+from e2e.common import assert_same_data
+from harness import certificate, events, java, process
+from harness.kafka import Kafka
+from harness.matrix import matrix
+from harness.relay import binary
+from harness.wait import until
+from harness.zookeeper import ZooKeeper
+
+LEDGER = "CREATE DATABASE shop; CREATE TABLE shop.ledger (n INT, note TEXT)"
+
+
+@pytest.fixture(scope="module")
+def server():
+    with contextlib.closing(ZooKeeper()) as it:
+        yield it
+
+
+@pytest.fixture
+def zookeeper(server):
+    server.start()
+    return server
+
+
+def insert(source, numbers, table="ledger"):
+    source.sql(";".join(f"INSERT INTO shop.{table} VALUES ({number}, 'note')" for number in numbers))
+
+
+def mirror(target, **settings):
+    return {"include": r"shop\..*", **operating.mirror_of(target), **settings}
+
+
+def wait_for_copy(target, source):
+    until(lambda: target.contents(r"shop\..*") == source.contents(r"shop\..*"), "the mirror to equal the source")
+
+
+def canal_rows(relay, count, destination="all"):
+    """Reads and acknowledges that many inserted rows."""
+    return [row for _, row in canal_wire.inserted_rows(canal_wire.subscribed(relay, destination), count)]
+
+
+def test_leaders_spread_and_a_rolling_restart_repeats_nothing(lab, zookeeper):
+    source, topics = lab.server(), [f"t{uuid.uuid4().hex[:8]}" for _ in range(2)]
+    source.sql(queues.SHOP)
+    with contextlib.closing(Kafka()) as kafka:
+        # Without transactions, only the handover itself prevents repeats.
+        sink = {"type": "kafka", "brokers": kafka.address, "exactly_once": False}
+        subscriptions = {topic: queues.subscription({**sink, "topic": topic}) for topic in topics}
+        with Cluster(lab, zookeeper, source, subscriptions, start="earliest") as cluster:
+            relays, numbers = [cluster.add(), cluster.add()], iter(range(1_000_000))
+
+            def while_writing(condition, what):
+                until(lambda: insert(source, [next(numbers)], "orders") or condition(), what)
+
+            while_writing(lambda: [len(led_by(it)) for it in relays] == [1, 1], "each relay to lead one sink")
+            for relay, other in (relays, reversed(relays)):
+                until(lambda it=relay: operating.status(it)["health"]["ok"], "a healthy relay")
+                (standby,) = until(
+                    lambda it=relay: [s for s in operating.status(it)["subscriptions"] if s.get("is_standby") and "leader" in s],
+                    "the leader's name",
+                )
+                assert (standby["state"], standby["leader"]["relay"]) == ("standby", other.config["listen"]["canal"])
+                assert f"leader at {other.config['listen']['canal']}" in operating.command(relay, "status")
+                with urllib.request.urlopen(f"http://{relay.config['listen']['http']}/metrics") as reply:
+                    assert "binrelay_cluster_relays 2\n" in reply.read().decode()
+
+                insert(source, [next(numbers) for _ in range(50)], "orders")
+                relay.stop()
+                # Its session has not had time to expire.
+                until(lambda it=other: len(led_by(it)) == 2, "the handover", timeout=4)
+                relay.start(wait=False)
+                cluster.wait_until_able(relay)
+                while_writing(lambda: [len(led_by(it)) for it in relays] == [1, 1], "the sinks to spread again")
+            insert(source, [last := next(numbers)], "orders")
+            for topic in topics:
+                assert queues.ids(queues.wait_for_ids(kafka, topic, last)) == list(map(str, range(last + 1)))
+
+
+@matrix(["8.4-gtid"], version=("5.7", "8.4", "mariadb"), mode=("gtid", "position"))
+def test_a_relay_that_joins_later_gets_the_positions_and_schemas_that_it_needs(lab, zookeeper, version, mode):
+    source = lab.server(version, gtids=mode == "gtid")
+    source.sql("CREATE DATABASE shop; CREATE TABLE shop.flags (id INTEGER PRIMARY KEY, is_on BOOL, secret TEXT)")
+    rules = {"exclude_columns": {"shop.flags": ["secret"]}}
+    with Cluster(lab, zookeeper, source, {"all": rules, "twin": dict(rules)}) as cluster:
+        first = cluster.add()
+        cluster.wait_until_leading(first)
+        source.sql("ALTER TABLE shop.flags CHANGE secret renamed TEXT")
+        source.rotate()
+        source.sql("INSERT INTO shop.flags VALUES (1, 1, 'hidden')")
+        assert canal_rows(first, 1) == canal_rows(first, 1, "twin") == [{"id": "1", "is_on": "1"}]
+        source.sql("INSERT INTO shop.flags VALUES (2, 1, 'hidden'); ALTER TABLE shop.flags CHANGE is_on later BIGINT")
+        source.rotate()
+        source.sql("INSERT INTO shop.flags VALUES (3, 7, 'hidden')")
+        from_first = row_entries(first, "twin")
+        # Only the cluster can now tell how the table was before either ALTER.
+        first.stop()
+
+        second = cluster.add()
+        cluster.wait_until_leading(second)
+        assert second.binlogs()[0].name != "binlog.000001"
+        from_second = row_entries(second, "all")
+        assert from_second == from_first
+        assert [[it.name for it in row] for row in from_second] == [["id", "is_on"], ["id", "later"]]
+
+
+def row_entries(relay, destination):
+    """The columns of the next two rows with their types, which stay unacknowledged."""
+    found = canal_wire.subscribed(relay, destination).batch(7).entries
+    changes = [canal_wire.entries.RowChange.FromString(it.storeValue) for it in found if canal_wire.rows(it)]
+    return [list(row.afterColumns) for change in changes for row in change.rowDatas]
+
+
+def test_commands_work_on_a_standby_and_outlast_a_takeover(lab, zookeeper):
+    source, target = lab.server(), lab.server()
+    source.sql(LEDGER)
+    insert(source, [1])
+    with Cluster(lab, zookeeper, source, {"copy": mirror(target)}, start="earliest") as cluster:
+        leader = cluster.add()
+        wait_for_copy(target, source)
+        standby = cluster.add()
+        target.sql("RENAME TABLE shop.ledger TO shop.away")
+        insert(source, [2])
+        operating.wait_for_state(leader, "copy", "retrying")
+        until(lambda: operating.subscription(standby, "copy")["leader"]["state"] == "retrying", "the leader's state")
+        assert operating.status(standby)["health"]["ok"]
+        assert "moved cursor copy/sink" in operating.command(standby, "seek", "copy", "latest")
+        leader.kill()
+        assert "are in ZooKeeper" in operating.refusal(leader, "seek", "copy", "earliest")
+        target.sql("RENAME TABLE shop.away TO shop.ledger")
+        insert(source, [3])
+        until(lambda: target.sql("SELECT n FROM shop.ledger") == [(1,), (3,)], "the row after the seek")
+
+        leader.start(wait=False)
+        cluster.wait_until_able(leader)
+        operating.command(leader, "snapshot", "copy")
+        wait_for_copy(target, source)
+
+
+def test_a_frozen_leaders_open_transaction_neither_blocks_nor_commits(lab, zookeeper):
+    source, target = lab.server(), lab.server()
+    source.sql(f"{LEDGER}; CREATE TABLE shop.one (id INT PRIMARY KEY, n INT); INSERT INTO shop.one VALUES (1, 0)")
+    with Cluster(lab, zookeeper, source, {"copy": mirror(target)}, start="earliest") as cluster:
+        leader = cluster.add()
+        wait_for_copy(target, source)
+        standby = cluster.add()
+        with target.root.connect() as blocker:
+            blocker.query("BEGIN")
+            blocker.query("UPDATE shop.one SET n = n")
+            source.sql("BEGIN; INSERT INTO shop.ledger VALUES (1, 'once'); UPDATE shop.one SET n = n + 1; COMMIT")
+            until(lambda: target.sql("SELECT 1 FROM performance_schema.data_lock_waits"), "the leader to wait")
+            cluster.cause("freeze", leader)
+            blocker.query("ROLLBACK")
+        wait_for_copy(target, source)
+        cluster.mend("freeze", leader)
+        insert(source, [2])
+        wait_for_copy(target, source)
+        assert led_by(standby) == {"copy"}
+
+
+def test_without_zookeeper_replicas_go_on_and_no_position_is_lost_with_its_data(lab, zookeeper):
+    source = lab.server()
+    source.sql(LEDGER)
+    with Cluster(lab, zookeeper, source, {"all": {"start": "earliest"}}, start="earliest") as cluster:
+        relays = [cluster.add(), cluster.add()]
+        leader, standby = sorted(relays, key=lambda it: -len(led_by(it)))
+        refused = canal_wire.Wire(standby)
+        assert refused.log_in() == canal_wire.OK
+        assert "is a standby" in refused.subscribe().message
+        replica = lab.replica(standby.endpoint())
+        insert(source, [1])
+        assert canal_rows(leader, 1) == [{"n": "1", "note": "note"}]
+        cursor = lambda relay: [it["lag"]["bytes"] for it in operating.subscription(relay, "all")["cursors"]]  # noqa: E731
+        until(lambda: cursor(standby) == [0], "the standby's cursor to follow")
+
+        zookeeper.kill()
+        until(lambda: not any(map(led_by, relays)), "the leader to stop")
+        insert(source, [2])
+        assert_same_data(replica, source)
+        report = operating.status(leader)
+        assert report["readiness"]["ok"]
+        assert "ZooKeeper" in report["health"]["reasons"][0]
+
+        leader.kill()
+        zookeeper.erase()
+        cluster.wait_until_leading(standby)
+        assert canal_rows(standby, 1) == [{"n": "2", "note": "note"}]
+
+
+def test_zookeepers_login_and_tls(lab, zookeeper):
+    source = lab.server()
+    source.sql(LEDGER)
+    login = {"user": "relay", "password": "zookeeper-password"}
+    with Cluster(lab, zookeeper, source, {"all": {"start": "earliest"}}, settings=login, start="earliest") as cluster:
+        public, private = certificate.create(lab.directory, "client", signed_by=zookeeper.authority)
+        files = {"tls_ca": zookeeper.authority[0], "tls_certificate": public, "tls_key": private}
+        tls = {"zookeeper": zookeeper.tls_address + cluster.chroot, **{key: str(it) for key, it in files.items()}}
+        cluster.settings = login | tls
+        relay = cluster.add()
+        cluster.wait_until_leading(relay)
+        assert "ZooKeeper answers, and lists 1 relay" in operating.command(relay, "check")
+        # Canal's client has no login, and must still find the leader and add its own node.
+        printed = cluster.spawn_canal_client("all")
+        insert(source, [1])
+        until(lambda: "row shop.ledger 1" in printed.read_text(), "the row at Canal's client")
+
+        cluster.settings = login | {"password": "wrong"}
+        stranger = cluster.add(wait=False)
+        stranger.wait_for_log("cluster: .*give every relay the same `user` and `password`")
+        assert "wrong" not in stranger.log_text()
+        cluster.settings = login | tls | {"tls_ca": str(certificate.create(lab.directory, "other")[0])}
+        cluster.add(wait=False).wait_for_log("cluster: ZooKeeper at localhost")
+
+
+def test_import_reads_canals_cursors_from_zookeeper(lab, zookeeper):
+    source, name = lab.server(), f"d{uuid.uuid4().hex[:8]}"
+    source.sql(LEDGER)
+    insert(source, [1, 2])
+    commit = next(it for it in events.read(*source.binlogs()) if it.type == events.Type.XID)
+    arguments = [zookeeper.address, name, r"shop\..*", str(source.port), "binlog.000001", str(commit.log_pos - len(commit.raw))]
+    process.run(java.command(java.canal_parser(), Path(__file__).with_name("java") / "CanalCursor.java", *arguments))
+    (lab.directory / name).mkdir()
+    (lab.directory / "canal.properties").write_text(
+        f"canal.zkServers = {zookeeper.address}\ncanal.register.ip = 127.0.0.1\ncanal.destinations = {name}\n"
+        "canal.instance.global.spring.xml = classpath:spring/default-instance.xml\n"
+    )
+    (lab.directory / name / "instance.properties").write_text(
+        f"canal.instance.master.address = 127.0.0.1:{source.port}\n"
+        f"canal.instance.dbUsername = {source.login.user}\ncanal.instance.dbPassword = {source.login.password}\n"
+    )
+    config = tomllib.loads(process.run([binary(), "import-canal", lab.directory]))
+    assert config["cluster"] == {"zookeeper": zookeeper.address, "advertise": "127.0.0.1"}
+    del config["listen"]
+    relay = lab.idle_relay(config)
+    relay.start()
+    until(lambda: led_by(relay), "the relay to lead")
+    assert canal_rows(relay, 1, name) == [{"n": "2", "note": "note"}]
