@@ -6,10 +6,12 @@ use std::sync::{Arc, Mutex};
 
 use tracing::field::Field;
 use tracing::{Event, Level, Subscriber};
+use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::fmt::format::{Writer, debug_fn};
 use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 use tracing_subscriber::registry::{LookupSpan, Registry};
+use tracing_subscriber::util::SubscriberInitExt;
 
 use super::progress::{self, LogWriter};
 use crate::store::lock;
@@ -32,12 +34,21 @@ pub(super) fn start(level: Level, format: LogFormat) {
         .with_max_level(chosen.unwrap_or(level))
         .with_target(false)
         .fmt_fields(one_line);
+    // The client logs each attempt to reconnect. The cluster's thread reports the outcome, once.
+    let targets = Targets::new().with_default(Level::TRACE).with_target(
+        "zookeeper_client",
+        chosen.map_or(LevelFilter::OFF, LevelFilter::from),
+    );
     match format {
-        LogFormat::Text => builder.init(),
+        LogFormat::Text => builder.finish().with(targets).init(),
         LogFormat::Json => {
             progress::disable();
             std::panic::set_hook(Box::new(|panic| tracing::error!("{panic}")));
-            builder.event_format(JsonLines).init();
+            builder
+                .event_format(JsonLines)
+                .finish()
+                .with(targets)
+                .init();
         }
     }
 }

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::path::Path;
 use std::process::ExitCode;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::cursor_admin::{self, CursorArgs};
 use super::progress::{self, Progress};
@@ -15,6 +15,10 @@ use crate::relay::{CursorAction, SnapshotAction};
 use crate::status::{SnapshotState, SnapshotStatus};
 use crate::store::lock;
 
+/// How old a standby's copy of the leader's status can be.
+const LEADER_STATUS_AGE_MAX: Duration = Duration::from_secs(2);
+/// No relay shows the snapshot during a takeover.
+const TAKEOVER_TIME_MAX: Duration = Duration::from_secs(15);
 const POLL: Duration = Duration::from_millis(100);
 
 #[derive(clap::Args)]
@@ -71,18 +75,25 @@ pub(super) fn wait(data_dir: &Path, name: &str) -> Fallible<Option<String>> {
     let bar = progress::is_enabled()
         .then(|| progress::show(move || Progress::of_snapshot("copying", lock(&latest).as_ref()?)));
     let mut reported = String::new();
+    let (since, mut seen_at) = (Instant::now(), Instant::now());
     loop {
-        let mut subscriptions = control::fetch_status(data_dir)?.subscriptions.into_iter();
+        let report = control::fetch_status(data_dir)?;
+        let mut subscriptions = report.subscriptions.into_iter();
         let gone = || format!("subscription {name} was removed");
         let mut subscription = subscriptions.find(|it| it.name == name).ok_or_else(gone)?;
         // A Canal client may be the one who waits for this command.
         let Some(sink) = subscription.sink else {
             return Ok(None);
         };
-        let snapshot = subscription
-            .snapshots
-            .pop()
-            .ok_or("the snapshot was cancelled")?;
+        let is_stale = subscription.is_standby && since.elapsed() < LEADER_STATUS_AGE_MAX;
+        let Some(snapshot) = subscription.snapshots.pop().filter(|_| !is_stale) else {
+            if report.cluster.is_none() || seen_at.elapsed() > TAKEOVER_TIME_MAX {
+                return Err("the snapshot was cancelled".into());
+            }
+            std::thread::sleep(POLL);
+            continue;
+        };
+        seen_at = Instant::now();
         let line = match snapshot.state {
             SnapshotState::Done => {
                 let (rows, tables) = (snapshot.counts.rows, snapshot.tables_done);

@@ -158,7 +158,7 @@ def test_a_frozen_leaders_open_transaction_neither_blocks_nor_commits(lab, zooke
             blocker.query("BEGIN")
             blocker.query("UPDATE shop.one SET n = n")
             source.sql("BEGIN; INSERT INTO shop.ledger VALUES (1, 'once'); UPDATE shop.one SET n = n + 1; COMMIT")
-            until(lambda: target.sql("SELECT 1 FROM performance_schema.data_lock_waits"), "the leader to wait")
+            until(lambda: target.sql("SHOW STATUS LIKE 'Innodb_row_lock_current_waits'")[0][1] != "0", "a lock wait")
             cluster.cause("freeze", leader)
             blocker.query("ROLLBACK")
         wait_for_copy(target, source)
@@ -187,9 +187,8 @@ def test_without_zookeeper_replicas_go_on_and_no_position_is_lost_with_its_data(
         until(lambda: not any(map(led_by, relays)), "the leader to stop")
         insert(source, [2])
         assert_same_data(replica, source)
-        report = operating.status(leader)
-        assert report["readiness"]["ok"]
-        assert "ZooKeeper" in report["health"]["reasons"][0]
+        assert "ZooKeeper" in until(lambda: operating.status(leader)["health"]["reasons"], "a reason")[0]
+        assert operating.status(leader)["readiness"]["ok"]
 
         leader.kill()
         zookeeper.erase()

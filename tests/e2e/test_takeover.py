@@ -72,7 +72,7 @@ def test_no_consumer_lacks_a_change_and_none_is_applied_twice(lab, servers, coun
     source.set_global(max_binlog_size=256 << 10)
 
     bench = {"include": r"bench\..*", "snapshot": "initial"}
-    mappings = [{"table": f"bench.{it}", "index": f"{name}-{it}"} for it in ("counter", "sbtest1")]
+    mappings = [{"table": f"bench.{it}", "target": f"{name}-{it}"} for it in ("counter", "sbtest1")]
     subscriptions = {
         "canal": {"include": r"bench\.ledger", "snapshot": "initial"},
         "kafka": {**bench, "sink": {"type": "kafka", "brokers": kafka.address, "topic": name, "format": "debezium-json"}},

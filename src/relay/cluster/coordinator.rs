@@ -385,6 +385,9 @@ impl Coordinator {
 
     /// Removes its nodes itself, since the process may end before the session is closed.
     fn leave(&mut self, session: &Session) -> Result<(), ClusterError> {
+        self.for_each(Candidate::share_state)?;
+        self.schema_writers.clear();
+        self.share_schemas(session)?;
         let address = self.settings.address.clone();
         self.for_each(|it| {
             it.resign(session)

@@ -78,6 +78,9 @@ impl ClusterView {
             });
             if status.is_standby {
                 status.snapshots.clone_from(&led.snapshots);
+                if let Some(sink) = &mut status.sink {
+                    (sink.flow.position, sink.flow.lag) = (led.flow.position.clone(), led.flow.lag);
+                }
             }
         }
         let relays = members.iter().map(|(address, it)| RelayStatus {

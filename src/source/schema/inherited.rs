@@ -31,6 +31,12 @@ impl InheritedSchemas {
         }
     }
 
+    /// Whether the log has begun after the position, so that DDL in between may be missing.
+    pub(super) fn precedes(&self, file: &LogFile) -> bool {
+        let (own, before) = (&self.shared.checkpoint.gtids, &file.before.gtids);
+        !own.is_empty() && before.contains_all(own) && !own.contains_all(before)
+    }
+
     /// `offset` is the boundary after the last observed transaction.
     pub(super) fn is_reached(&mut self, file: &LogFile, offset: u64) -> bool {
         let checkpoint = &self.shared.checkpoint;

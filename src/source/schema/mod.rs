@@ -225,6 +225,9 @@ impl SchemaFollower {
             // The sooner a table is asked about, the less likely it is to have changed again.
             self.next_poll = Instant::now();
         }
+        let is_seeded = || self.journal.schemas().is_seeded();
+        self.inherited
+            .take_if(|it| it.precedes(file) || is_seeded());
         if let Some(inherited) = self.inherited.take_if(|it| it.is_reached(file, offset)) {
             let at = self.reached.0;
             (inherited.shared.entries.into_iter())
