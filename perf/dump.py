@@ -13,6 +13,8 @@ from harness.endpoint import Endpoint, Position, execute
 from perf import loads
 
 _COM_BINLOG_DUMP = 0x12
+_COM_BINLOG_DUMP_GTID = 0x1E
+_SETUP = "SET @source_binlog_checksum = 'NONE', @source_heartbeat_period = 30000000000"
 _STOP_AT_END = 1
 _EOF_PACKET = 0xFE
 _GTID_EVENT = 33
@@ -36,9 +38,17 @@ def log_in(login: Endpoint, setup: str, *, tls: bool = False) -> socket.socket:
 
 
 def request(login: Endpoint, start: Position = START, *, waits: bool = False, tls: bool = False) -> socket.socket:
-    stream = log_in(login, "SET @source_binlog_checksum = 'NONE', @source_heartbeat_period = 30000000000", tls=tls)
+    stream = log_in(login, _SETUP, tls=tls)
     flags = 0 if waits else _STOP_AT_END
     command = struct.pack("<BIHI", _COM_BINLOG_DUMP, start.offset, flags, next(_server_ids)) + start.file.encode()
+    stream.sendall(struct.pack("<I", len(command)) + command)
+    return stream
+
+
+def request_all(login: Endpoint) -> socket.socket:
+    """By GTID, as a replica that has nothing."""
+    stream = log_in(login, _SETUP)
+    command = struct.pack("<BHIIQIQ", _COM_BINLOG_DUMP_GTID, _STOP_AT_END, next(_server_ids), 0, START.offset, 8, 0)
     stream.sendall(struct.pack("<I", len(command)) + command)
     return stream
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+import uuid
 from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -36,14 +37,14 @@ def measure(rounds: int) -> Iterator[Comparison]:
     with Lab() as lab, contextlib.closing(Kafka(heap="1g", frugal=False)) as kafka:
         source = loads.source_with_tables(lab, load)
         # The broker's first transaction creates its log, and its code is not compiled yet.
-        _exactly_once(lab, source, kafka, "warm-up", records)
+        _running_rate(lab, source, kafka, records, exactly_once=True)
         for number in range(rounds):
             theirs = _theirs(lab, source, kafka, f"theirs{number}", records)
             relayed = ours(lab, source, kafka, f"ours{number}", records)
             by_cpu.add(count * relayed.by_cpu, count * theirs.by_cpu)
             by_clock.add(count * relayed.by_clock, count * theirs.by_clock)
-            once = _exactly_once(lab, source, kafka, f"once{number}", records)
-            exactly_once.add(count / once, count * relayed.by_clock)
+            rates = (_running_rate(lab, source, kafka, records, exactly_once=it) for it in (True, False))
+            exactly_once.add(*(count * it for it in rates))
     yield from (by_cpu, by_clock, exactly_once)
 
 
@@ -62,19 +63,20 @@ def ours(lab: Lab, source: Server, kafka: Kafka, prefix: str, records: Counter[s
     return _rates(kafka, topics, first, last)
 
 
-def _exactly_once(lab: Lab, source: Server, kafka: Kafka, prefix: str, records: Counter[str]) -> float:
-    """The seconds until every record is committed."""
+def _running_rate(lab: Lab, source: Server, kafka: Kafka, records: Counter[str], *, exactly_once: bool) -> float:
+    """The share of the records that reaches the broker each second, once the sink is running."""
+    prefix = f"t{uuid.uuid4().hex}"
     topics = _create(kafka, prefix, records)
-    sink = {"type": "kafka", "brokers": kafka.address, "topic": prefix, "format": "debezium-json", "exactly_once": True}
-    start = time.monotonic()
-    relay = lab.relay(source, {"perf": {"start": "earliest", "sink": sink}}, url=loads.plain_url(source))
+    sink = {"type": "kafka", "brokers": kafka.address, "topic": prefix, "format": "debezium-json"}
+    subscription = {"start": "earliest", "sink": {**sink, "exactly_once": exactly_once}}
+    relay = lab.relay(source, {"perf": subscription}, url=loads.plain_url(source))
+    first = _wait(kafka, topics, relay.process, 1)
     # Offsets also count each commit's marker, so the records are counted afterwards.
     last = _wait(kafka, topics, relay.process, records.total())
-    relay.stop()
     loads.discard(relay)
     if (found := {topic: kafka.count_records(topic) for topic in topics}) != topics:
         raise RuntimeError(f"Kafka holds {found}, and should hold {topics}")
-    return last.seconds - start
+    return (1 - first.records / last.records) / (last.seconds - first.seconds)
 
 
 def _theirs(lab: Lab, source: Server, kafka: Kafka, prefix: str, records: Counter[str]) -> Rates:

@@ -11,6 +11,8 @@ mod match_names;
 mod progress;
 mod run;
 mod schema;
+#[cfg(feature = "sql")]
+mod seed;
 mod snapshot;
 mod status;
 mod tail;
@@ -61,6 +63,9 @@ enum Command {
     Reload(cursor_admin::RelayArgs),
     /// Copy a subscription's tables again while its changes keep flowing, or pause or cancel that
     Snapshot(snapshot::Args),
+    /// Fill an empty server with what a subscription may see, so that it can follow as a replica
+    #[cfg(feature = "sql")]
+    Seed(seed::Args),
     /// Move the cursor of a sink or a Canal client, whether or not the relay is running
     Seek(cursor_admin::Seek),
     /// Skip the one transaction at which a subscription is stopped
@@ -114,6 +119,8 @@ pub fn main() -> ExitCode {
         Command::Status(args) => status::run(args),
         Command::Reload(relay) => cursor_admin::reload(&relay),
         Command::Snapshot(args) => snapshot::run(args),
+        #[cfg(feature = "sql")]
+        Command::Seed(args) => seed::run(args),
         Command::Seek(args) => cursor_admin::seek(args),
         Command::Step(args) => cursor_admin::step(args),
         Command::DropCursor(args) => cursor_admin::drop_cursor(args),

@@ -4,6 +4,7 @@ use binlog::gtid::Uuid;
 use cdc::change::rules::{self, Booleans, ChangeRules, DdlPattern, OnUnknownTable, Skip};
 use cdc::filter::columns::{ColumnLists, ColumnRules};
 use cdc::filter::expression::Expression;
+use cdc::filter::rows::{Mask, MaskKey};
 use cdc::filter::{RuleKind, TableRules};
 use cdc::snapshot::SnapshotMode;
 use jiff::tz::TimeZone;
@@ -52,6 +53,7 @@ struct ChangeKeys {
     booleans: Option<FlagValue<Booleans>>,
     on_unknown_table: Option<FlagValue<OnUnknownTable>>,
     time_zone: Option<Zone>,
+    mask_key: Option<NonEmpty>,
 }
 
 pub(super) fn keys() -> [Keys; 4] {
@@ -64,6 +66,8 @@ pub(super) fn keys() -> [Keys; 4] {
             "tables",
             "include_columns",
             "exclude_columns",
+            "masks",
+            "rows",
         ],
         keys_of::<ChangeKeys>(),
     ]
@@ -163,11 +167,26 @@ pub(super) fn change_rules(
     section: &Entry<'_>,
 ) -> Result<(ChangeRules, Option<TimeZone>), ConfigError> {
     let lists = |key| (section.get(key)).map_or(Ok(ColumnLists::default()), |it| column_lists(&it));
-    let (columns, overlap) = ColumnRules::new(lists("include_columns")?, lists("exclude_columns")?);
+    let (mut columns, overlap) =
+        ColumnRules::new(lists("include_columns")?, lists("exclude_columns")?);
     if let (Some(entry), Some(overlap)) = (section.get("exclude_columns"), overlap) {
         entry.warn(overlap);
     }
     let keys: ChangeKeys = section.read()?;
+    let time_zone = keys.time_zone.map(|it| it.0);
+    columns.time_zone.clone_from(&time_zone);
+    columns.mask_key = keys.mask_key.map(|it| MaskKey::new(&it.0));
+    for table in section.table("masks")? {
+        add_masks(&mut columns, &table)?;
+    }
+    for table in section.table("rows")? {
+        if table.is_table() {
+            return Err(table.error(
+                r#"put the table's name in quotes, as in { "shop.users" = "tenant_id = 7" }"#,
+            ));
+        }
+        table.parse(|text| columns.add_condition(table.key, text))?;
+    }
     let uuids = |list: Vec<SourceUuid>| list.into_iter().map(|it| it.0).collect();
     let rules = ChangeRules {
         columns,
@@ -180,7 +199,25 @@ pub(super) fn change_rules(
         booleans: keys.booleans.map(|it| it.0),
         on_unknown_table: keys.on_unknown_table.map(|it| it.0).unwrap_or_default(),
     };
-    Ok((rules, keys.time_zone.map(|it| it.0)))
+    Ok((rules, time_zone))
+}
+
+fn add_masks(rules: &mut ColumnRules, table: &Entry<'_>) -> Result<(), ConfigError> {
+    let form = r#"put the table's name in quotes and give each column a mask, as in { "shop.users" = { email = "hash" } }"#;
+    let (columns, mut masks) = (table.children().map_err(|_| table.error(form))?, Vec::new());
+    for column in &columns {
+        if column.is_table() {
+            return Err(table.error(form));
+        }
+        let mask = column.parse(str::parse)?;
+        if matches!(mask, Mask::Hash(_)) && rules.mask_key.is_none() {
+            return Err(column.error("a hash needs a secret; set `mask_key` in the subscription"));
+        }
+        masks.push((column.key, mask));
+    }
+    rules
+        .add_masks(table.key, masks)
+        .map_err(|message| table.error(message))
 }
 
 /// A table of lists, or text in Canal's spelling.

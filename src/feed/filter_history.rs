@@ -7,7 +7,9 @@
 use std::collections::BTreeMap;
 
 use binlog::position::LogOffset;
+use cdc::change::rules::ChangeRules;
 use cdc::filter::TableRules;
+use cdc::filter::columns::RuleText;
 use serde::{Deserialize, Serialize};
 
 /// Beyond these, the oldest are forgotten.
@@ -24,6 +26,24 @@ pub(crate) enum ResumePoint {
     Unknown,
 }
 
+/// All that decides which events a replica is sent.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct ReplicaRules {
+    #[serde(flatten)]
+    pub tables: TableRules,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub columns: Vec<RuleText>,
+}
+
+impl ReplicaRules {
+    pub(crate) fn new(tables: &TableRules, changes: &ChangeRules) -> Self {
+        Self {
+            tables: tables.clone(),
+            columns: changes.columns.texts(),
+        }
+    }
+}
+
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct FilterHistory {
     /// The last is the current one. Earlier ones stay while a replica's spans name them.
@@ -35,7 +55,7 @@ pub(super) struct FilterHistory {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 struct FilterVersion {
     number: u64,
-    rules: TableRules,
+    rules: ReplicaRules,
     /// The log's end when the next version replaced it.
     until: Option<LogOffset>,
 }
@@ -55,7 +75,7 @@ struct ReplicaRecord {
 
 impl FilterHistory {
     /// Makes `rules` the current version. False if they are already.
-    pub(super) fn set_rules(&mut self, rules: &TableRules, log_end: LogOffset) -> bool {
+    pub(super) fn set_rules(&mut self, rules: &ReplicaRules, log_end: LogOffset) -> bool {
         let number = match self.versions.last_mut() {
             Some(current) if current.rules == *rules => return false,
             Some(current) => {
@@ -136,7 +156,7 @@ impl FilterHistory {
     }
 
     /// The rules under which `replica` gets the transaction at `at`, unless they are current.
-    pub(super) fn earlier_rules(&self, replica: u32, at: LogOffset) -> Option<&TableRules> {
+    pub(super) fn earlier_rules(&self, replica: u32, at: LogOffset) -> Option<&ReplicaRules> {
         self.version_at(replica, at)
             .filter(|it| it.until.is_some())
             .map(|it| &it.rules)
@@ -159,11 +179,10 @@ mod tests {
         LogOffset { file: 1, offset }
     }
 
-    fn rules(table: &str) -> TableRules {
-        TableRules {
-            tables: vec![table.into()],
-            ..TableRules::default()
-        }
+    fn rules(table: &str) -> ReplicaRules {
+        let mut rules = ReplicaRules::default();
+        rules.tables.tables.push(table.into());
+        rules
     }
 
     /// Replica 7 started at 100 under `a.old`, and `a.new` took over when the log ended at 900.

@@ -37,7 +37,7 @@ pub(crate) use cursor::{Cursor, CursorError, Cursors, SINK_CURSOR, SharedCursor,
 pub(crate) use direct::{DirectHandle, DirectReader};
 pub(crate) use drift::DriftMarks;
 pub(crate) use encoder_threads::{encoder_threads, set_thread_count};
-pub(crate) use filter_history::ResumePoint;
+pub(crate) use filter_history::{ReplicaRules, ResumePoint};
 pub(crate) use find_start::precedes;
 pub(crate) use lease::{Lease, Role, SessionDeadline};
 pub(crate) use pending_seek::PendingSeek;

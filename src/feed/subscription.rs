@@ -4,12 +4,11 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use binlog::position::LogOffset;
-use cdc::filter::TableRules;
 use serde::{Deserialize, Serialize};
 
 use super::blocked_txn::BlockedTransaction;
 use super::drift::DriftMarks;
-use super::filter_history::{FilterHistory, ResumePoint};
+use super::filter_history::{FilterHistory, ReplicaRules, ResumePoint};
 use super::lease::Role;
 use super::start::StartPosition;
 use crate::client::BinlogStatus;
@@ -102,7 +101,7 @@ impl Subscription {
     pub(crate) fn open(
         directory: &Path,
         log: Arc<Log>,
-        rules: &TableRules,
+        rules: &ReplicaRules,
     ) -> Result<Self, StoreError> {
         state_file::create_directory(directory)?;
         let path = directory.join("subscription.state");
@@ -123,7 +122,7 @@ impl Subscription {
 
     /// Records the position from which `rules` apply, if they are new. From now on no transaction
     /// beyond the log's end may be sent under the earlier ones.
-    pub(crate) fn set_rules(&self, rules: &TableRules) -> Result<(), StoreError> {
+    pub(crate) fn set_rules(&self, rules: &ReplicaRules) -> Result<(), StoreError> {
         let log_end = (self.log.end().map(|end| end.log_offset())).unwrap_or_default();
         self.update(|stored| {
             if stored.filters.set_rules(rules, log_end) {
@@ -244,7 +243,7 @@ impl Subscription {
         &self,
         session: ReplicaSession,
         at: LogOffset,
-    ) -> Option<TableRules> {
+    ) -> Option<ReplicaRules> {
         lock(&self.stored)
             .filters
             .earlier_rules(session.server_id, at)

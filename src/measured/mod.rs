@@ -73,10 +73,7 @@ impl ScanAndFilter {
     /// Goes through the whole file in batches of about `batch_len` bytes.
     pub fn run(&mut self, batch_len: usize) -> Outcome<Counts> {
         let mut scanner = EventScanner::new(Arc::clone(&self.format), MAGIC.len() as u64);
-        let mut judge = SubscriptionFilter {
-            matcher: &mut self.matcher,
-            subscription: 0,
-        };
+        let mut judge = SubscriptionFilter::new(&mut self.matcher, 0);
         let mut counts = Counts::default();
         while let rest @ [_, ..] = &self.file[scanner.offset() as usize..] {
             let first = Event::first(rest, false)?.ok_or(DecodeError::Truncated)?;

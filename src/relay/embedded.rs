@@ -40,7 +40,7 @@ impl EmbeddedRelay {
         let schema = SchemaFollower::open(&log)?;
         let schemas = schema.journal().schemas().clone();
         let cursors = Arc::new(Cursors::open(Arc::clone(&log), &[])?);
-        let settings = LiveSettings::new(source.clone());
+        let settings = LiveSettings::new(source.for_temporary_log());
         let maintenance = LogMaintenance::start(
             settings.clone(),
             Arc::clone(&log),

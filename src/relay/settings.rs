@@ -36,6 +36,20 @@ pub(crate) struct Settings {
     pub subscriptions: Vec<SubscriptionSettings>,
 }
 
+impl Settings {
+    /// The error lists the names that there are.
+    pub(crate) fn subscription(&self, name: &str) -> Result<&SubscriptionSettings, String> {
+        self.subscriptions
+            .iter()
+            .find(|it| it.name == name)
+            .ok_or_else(|| {
+                let known =
+                    Vec::from_iter(self.subscriptions.iter().map(|it| &*it.name)).join(", ");
+                format!("there is no subscription {name}; choose among {known}")
+            })
+    }
+}
+
 #[derive(Debug, Clone)]
 pub(crate) struct Listen {
     pub mysql: SocketAddr,

@@ -11,7 +11,7 @@ use jiff::tz::TimeZone;
 
 use super::StartError;
 use super::settings::{Settings, SubscriptionSettings};
-use crate::feed::{Role, StartPosition, Subscription};
+use crate::feed::{ReplicaRules, Role, StartPosition, Subscription};
 use crate::runtime::tls;
 use crate::server::canal::Destination;
 use crate::server::{ServedSource, ServedSubscription, SubscriptionSet};
@@ -122,7 +122,8 @@ impl SubscriptionRegistry {
             return Ok(stored);
         }
         let directory = (self.data_dir).subscription_directory(&source.name, &settings.name);
-        let stored = Subscription::open(&directory, Arc::clone(&source.log), &settings.rules)?;
+        let rules = ReplicaRules::new(&settings.rules, &settings.changes);
+        let stored = Subscription::open(&directory, Arc::clone(&source.log), &rules)?;
         if is_in_cluster {
             stored.set_role(Role::Standby);
         }
@@ -195,7 +196,7 @@ fn served(
 fn settings_digest(settings: &SubscriptionSettings) -> String {
     let mut checksum = crc32fast::Hasher::new();
     for (key, digest) in &settings.digests.0 {
-        if key != "sink" && !LOGIN_KEYS.contains(&key.as_str()) {
+        if !["sink", "mask_key"].contains(&key.as_str()) && !LOGIN_KEYS.contains(&key.as_str()) {
             checksum.update(&[key.as_bytes(), digest].concat());
         }
     }

@@ -187,7 +187,7 @@ impl Supervisor {
             if is_absent_from(it, old) {
                 it.source.cursors.open_subscription(&it.name)?;
             }
-            it.stored.set_rules(&it.rules)
+            it.record_rules()
         })
     }
 
@@ -196,7 +196,7 @@ impl Supervisor {
         for it in added {
             if is_absent_from(it, old) {
                 it.source.cursors.close_subscription(&it.name);
-            } else if let Err(error) = it.stored.set_rules(&old.subscriptions[&it.name].rules) {
+            } else if let Err(error) = old.subscriptions[&it.name].record_rules() {
                 tracing::error!("subscription {}: {error}; fix that and reload", it.name);
             }
         }

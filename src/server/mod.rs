@@ -25,7 +25,7 @@ use sinks::host::JournalRecord;
 pub(crate) use self::core::Core;
 pub(crate) use self::password::Password;
 pub(crate) use self::snapshots::CursorSnapshots;
-use crate::feed::{Cursors, PendingLatest, StartPosition, Subscriber, Subscription};
+use crate::feed::{Cursors, PendingLatest, ReplicaRules, StartPosition, Subscriber, Subscription};
 use crate::runtime::tls::Acceptor;
 use crate::runtime::{self, Watch};
 use crate::snapshot::{SnapshotConsumer, Snapshots};
@@ -137,6 +137,12 @@ pub(crate) struct ServedSubscription {
 }
 
 impl ServedSubscription {
+    /// Makes its rules the current ones in the filter history. Blocks.
+    pub(crate) fn record_rules(&self) -> Result<(), StoreError> {
+        self.stored
+            .set_rules(&ReplicaRules::new(&self.rules, &self.changes))
+    }
+
     /// Whether a reload has changed or removed it. [`Core::latest_version`] tells which.
     #[inline]
     pub(crate) fn is_retired(&self) -> bool {

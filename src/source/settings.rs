@@ -44,6 +44,17 @@ pub(crate) struct SourceSettings {
 }
 
 impl SourceSettings {
+    /// For a log beside the running relay's. It must neither take that relay's server id, nor
+    /// acknowledge commits.
+    pub(crate) fn for_temporary_log(&self) -> Self {
+        Self {
+            server_id: None,
+            semi_sync: false,
+            listen: None,
+            ..self.clone()
+        }
+    }
+
     /// A source with every default.
     pub(crate) fn new(name: impl Into<String>, url: ServerUrl) -> Self {
         Self {

@@ -30,6 +30,8 @@ pub struct SessionVars {
     pub client_collation: u16,
     /// The id of `collation_server`.
     pub server_collation: u16,
+    /// The id of `default_collation_for_utf8mb4`, or zero if it is not logged.
+    pub utf8mb4_collation: u16,
     /// Whether a TIMESTAMP is NOT NULL unless declared otherwise.
     pub implicit_timestamps: bool,
     /// The session's connection id.
@@ -117,7 +119,8 @@ impl SessionVars {
                 return Ok(false);
             }
             19 | 20 => _ = status.take(1)?,
-            7 | 8 | 18 => _ = status.take(2)?,
+            18 => self.utf8mb4_collation = status.u16()?,
+            7 | 8 => _ = status.take(2)?,
             13 | 128 => _ = status.take(3)?,
             0 | 3 | 10 => _ = status.take(4)?,
             9 => _ = status.take(8)?,

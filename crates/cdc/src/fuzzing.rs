@@ -193,10 +193,7 @@ pub(crate) fn rewritten(
 ) -> Sent {
     let (mut rewriter, mut sent, mut has_failed) =
         (EventRewriter::new(options), Sent::default(), false);
-    let filter = &mut SubscriptionFilter {
-        matcher,
-        subscription: 0,
-    };
+    let filter = &mut SubscriptionFilter::new(matcher, 0);
     for batch in batches {
         sent.has_checksums = batch.format().has_checksums;
         rewriter.begin_batch(&batch);
@@ -380,11 +377,7 @@ pub fn statements(data: &[u8]) {
     };
     let (mut matcher, schemas, mut event) = (matcher(), SchemaHistory::default(), Vec::new());
     for (text, offset) in script.split(|&byte| byte == b';').zip(1..) {
-        SubscriptionFilter {
-            matcher: &mut matcher,
-            subscription: 0,
-        }
-        .statement_verdict(text, "shop", dialect);
+        SubscriptionFilter::new(&mut matcher, 0).statement_verdict(text, "shop", dialect);
         build::EventHeader::without_position(1, true).query(&mut event, b"shop", text);
         let event = Event::whole(&event, true).unwrap();
         assert_eq!(event.kind(), EventType::QUERY);

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use binlog::table::TableName;
 use cdc::diagnostic::Diagnostic;
+use cdc::filter::rows::RowsConsumer;
 use cdc::filter::{ConsumerKind, Matcher, RuleKind, TableFilter, TableRules};
 use cdc::schema::{FutureSchema, NOW};
 use sinks::SourceTable;
@@ -58,7 +59,7 @@ fn evaluate(
     let is_delivered = |name: &TableName| tables.binary_search(name).is_ok();
     for table in rules.columns.undelivered(&listing.tables, is_delivered) {
         diagnostics.push(Diagnostic::warning(format!(
-            "there is a list of columns for {}, which is not among its tables; check the name",
+            "there is a list of columns, a mask or a row condition for {}, which is not among its tables; check the name",
             qualified(table)
         )));
     }
@@ -103,6 +104,20 @@ fn evaluate(
                 .misspelling(&listing.schemas, NOW)
                 .filter(|_| !has_unmatched);
             diagnostics.extend(stop.map(about).map(Diagnostic::error));
+            let problem = (columns.check(RowsConsumer::Changes))
+                .and(columns.check_foreign_keys(&listing.schemas, NOW));
+            // The subscription may be meant for Canal clients.
+            let for_replicas = columns
+                .check(RowsConsumer::Replica)
+                .err()
+                .filter(|_| subscription.sink.is_none());
+            match problem {
+                Err(cause) => diagnostics.push(Diagnostic::error(about(cause))),
+                Ok(()) => diagnostics.extend(
+                    for_replicas
+                        .map(|it| Diagnostic::warning(about(format!("on the MySQL port, {it}")))),
+                ),
+            }
             let all = table.columns.iter().enumerate();
             let left_out =
                 all.filter(|&(index, it)| !columns.passes(it) || rules.hides_secret(table, index));

@@ -53,9 +53,7 @@ struct Report<'a> {
 pub(super) fn run(args: Args) -> Outcome {
     let (settings, name) = (config::load(&args.config)?, &args.subscription);
     settings.limits.install();
-    let known = Vec::from_iter(settings.subscriptions.iter().map(|it| &*it.name)).join(", ");
-    let subscription = (settings.subscriptions.iter().find(|it| it.name == *name))
-        .ok_or_else(|| format!("there is no subscription {name}; choose among {known}"))?;
+    let subscription = settings.subscription(name)?;
     let subject = Subject {
         data_dir: &settings.data_dir,
         source: &settings.sources[subscription.source],

@@ -57,17 +57,13 @@ pub(super) fn render(report: &StatusReport) -> String {
 }
 
 fn cluster(out: &mut Exposition, report: &StatusReport) {
-    let Some(cluster) = &report.cluster else {
-        return;
-    };
     let help = "How many relays are in the cluster; 0 while this one is cut off.";
-    out.metric(
-        "cluster_relays",
-        help,
-        &vec![(String::new(), cluster)],
-        |it| count(it.relays.len() as u64),
-    );
+    let cluster = Vec::from_iter(report.cluster.iter().map(|it| (String::new(), it)));
+    out.metric("cluster_relays", help, &cluster, |it| {
+        count(it.relays.len() as u64)
+    });
     let subscriptions: Labelled<_> = (report.subscriptions.iter())
+        .filter(|_| report.cluster.is_some())
         .map(|it| (label("subscription", &it.name), it))
         .collect();
     out.metric(

@@ -9,6 +9,7 @@ mod sender;
 mod session;
 mod stream;
 mod subscription;
+mod xa;
 
 use std::io;
 use std::pin::pin;
@@ -155,6 +156,7 @@ async fn start<'a, 'c>(
     };
     let file = &position.file;
     let client = dump_client(connection, request, file, gtids.is_some());
+    subscription::check_resumable(&served, client, false)?;
     let checksum = connection.variables.source_setting("binlog_checksum");
     if file.format.has_checksums && checksum.is_none() {
         return Err(DumpError::Fatal(
@@ -192,7 +194,7 @@ async fn start<'a, 'c>(
     let mut session = DumpSession::start(client, first, start, skipper, stream, Instant::now());
     let (at, resume) = session.filter_start(position.log_offset());
     let (subscription, filter) =
-        ActiveSubscription::open(connection, served, client.replica_id, &position, resume).await?;
+        ActiveSubscription::open(connection, served, client, &position, resume).await?;
     session.set_filter(filter, at, &position.executed.prepared);
     if let Some(server_id) = client.replica_id {
         tracing::info!("{connection}: replica {server_id} starts at {position}");

@@ -117,9 +117,9 @@ async fn handshake(
         );
         return Ok(Err(ServerError::new(ServerError::ACCESS_DENIED, message)));
     };
-    if let Some(key) = subscription.changes.first_filter() {
+    if let Some(key) = subscription.changes.first_stream_filter() {
         let message = format!(
-            "Subscription '{}' has `{key}`, but the MySQL port filters by table only; use a \
+            "Subscription '{}' has `{key}`, which the MySQL port cannot apply; use a \
              subscription without it",
             subscription.name
         );

@@ -83,7 +83,7 @@ impl MySqlConnection {
         of: &Arc<ServedSubscription>,
     ) -> Option<Arc<ServedSubscription>> {
         let latest = self.core.latest_version(of).await;
-        let latest = latest.filter(|it| it.changes.first_filter().is_none());
+        let latest = latest.filter(|it| it.changes.first_stream_filter().is_none());
         if latest.is_none() {
             tracing::info!("{self}: closing, since a reload has revoked this client's access");
         }

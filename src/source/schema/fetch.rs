@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use binlog::table::TableName;
 use cdc::schema::SchemaHistory;
 use cdc::schema::baseline::quoted;
+use cdc::schema::collation;
 use cdc::schema::record::{FetchedSchema, SchemaEntry, SchemaRecord};
 
 use crate::client::{ClientError, Connection};
@@ -142,8 +143,7 @@ async fn list(
     facts: &mut Vec<SchemaEntry>,
     tables: &mut Vec<TableName>,
 ) -> Result<(), ClientError> {
-    let databases =
-        "SELECT schema_name, default_character_set_name FROM information_schema.schemata";
+    let databases = "SELECT schema_name, default_collation_name FROM information_schema.schemata";
     let databases = pairs(connection, databases).await?;
     // An account with grants on single tables sees a database without seeing all that is in it.
     let sees_all = databases.iter().any(|(name, _)| name == "mysql");
@@ -156,9 +156,10 @@ async fn list(
     facts.extend(
         databases
             .into_iter()
-            .map(|(name, charset)| SchemaEntry::Database {
+            .map(|(name, collation)| SchemaEntry::Database {
                 name,
-                charset: Some(charset),
+                charset: collation::charset_of(&collation).map(|it| it.name().to_owned()),
+                collation: Some(collation::normalized(&collation)),
                 is_listed: sees_all,
                 defined_at: None,
             }),
@@ -223,6 +224,7 @@ async fn show(
         {
             Ok(rows) => match rows.first().map(Vec::as_slice) {
                 Some([_, Some(text)]) => FetchedSchema::Definition {
+                    collations: Vec::new(),
                     text: text.clone(),
                     mariadb,
                     spellings: Vec::new(),

@@ -13,6 +13,7 @@ use binlog::value::{ColumnCodec, Value, json, little_endian};
 use foldhash::HashMap;
 
 use super::rules::Booleans;
+use crate::filter::rows::RowRules;
 use crate::limits;
 use crate::memory::{MEMORY, MemoryUse, Reservation};
 use crate::schema::table::{ColumnSchema, DataType, Presence, TableSchema, TypeKind};
@@ -33,6 +34,8 @@ pub struct TableLayout {
     pub key: Vec<LayoutColumn>,
     pub booleans: Booleans,
     pub(super) cell_sizes: Vec<CellSize>,
+    /// Set if its rows must be rewritten first.
+    pub(crate) row_rules: Option<RowRules>,
     /// In a system-versioned table, the column that distinguishes history from current rows.
     row_end: Option<LayoutColumn>,
 }
@@ -55,10 +58,12 @@ impl TableLayout {
         booleans: Booleans,
     ) -> Result<Self, DecodeError> {
         let (mut fields, mut extents, mut row_end) = (Vec::new(), Vec::new(), None);
-        for (index, (column, mapped)) in table.columns.iter().zip(&map.columns).enumerate() {
-            let (size, codec) = mapped
-                .column_type
-                .encoding(declared(&column.data_type, map.mariadb))?;
+        for (index, (column, (size, codec))) in table
+            .columns
+            .iter()
+            .zip(encodings(&table, map)?)
+            .enumerate()
+        {
             let is_key = table.primary_key.contains(&index);
             let field = LayoutColumn {
                 index,
@@ -82,6 +87,7 @@ impl TableLayout {
             fields,
             booleans,
             cell_sizes: extents,
+            row_rules: None,
             row_end,
         })
     }
@@ -95,6 +101,7 @@ impl TableLayout {
             key: Vec::new(),
             booleans: Booleans::Declared,
             cell_sizes: Vec::new(),
+            row_rules: None,
             row_end: None,
         }
     }
@@ -170,6 +177,20 @@ impl LayoutColumn {
             _ => false,
         }
     }
+}
+
+/// How to split and decode each column.
+pub(super) fn encodings(
+    table: &TableSchema,
+    map: &MappedColumns,
+) -> Result<Vec<(CellSize, ColumnCodec)>, DecodeError> {
+    let columns = table.columns.iter().zip(&map.columns);
+    (columns.map(|(column, mapped)| {
+        mapped
+            .column_type
+            .encoding(declared(&column.data_type, map.mariadb))
+    }))
+    .collect()
 }
 
 /// What the schema adds to a table map's description of a column.

@@ -17,7 +17,7 @@ mod skipper;
 mod splitter;
 pub mod statement;
 mod stream;
-mod tables;
+pub(crate) mod tables;
 #[cfg(test)]
 mod tests;
 pub mod text;
@@ -219,6 +219,8 @@ pub struct Rows<'a> {
     /// For rows of a snapshot, whether the first and the last of them are special.
     marks: ChunkMarks,
     block: &'a RowBlock,
+    /// Each row's index in the logged event, if a condition may have left rows out.
+    numbers: &'a [u32],
     tables: &'a tables::MappedTables,
     /// An index into `tables`.
     table: usize,
@@ -268,7 +270,7 @@ impl<'a> Rows<'a> {
     #[inline]
     pub fn token_at(&self, row: usize) -> ResumeToken {
         ResumeToken {
-            row: self.start.row + row as u32,
+            row: (self.numbers.get(row).copied()).unwrap_or(self.start.row + row as u32),
             ..self.start
         }
     }
@@ -283,7 +285,7 @@ impl<'a> Rows<'a> {
         self.block.checks_foreign_keys
     }
 
-    /// The rows as logged, including excluded columns.
+    /// The rows as an event holds them: masked, but with the excluded columns.
     pub fn logged(&self) -> RowsEventParts<'a> {
         self.block.parts()
     }

@@ -103,8 +103,8 @@ pub struct ConsumerNeeds {
 }
 
 impl ChangeRules {
-    /// The first configuration key in use that would hide something.
-    pub fn first_filter(&self) -> Option<&'static str> {
+    /// The first configuration key in use that the MySQL port cannot apply.
+    pub fn first_stream_filter(&self) -> Option<&'static str> {
         let keys = [
             ("where", self.conditions.is_empty()),
             ("skip", self.skip.is_empty()),
@@ -113,7 +113,7 @@ impl ChangeRules {
             ("exclude_gtid_sources", self.exclude_gtid_sources.is_empty()),
         ];
         let used = keys.into_iter().find(|(_, unused)| !unused);
-        self.columns.first_key().or(used.map(|(key, _)| key))
+        used.map(|(key, _)| key)
     }
 
     /// These rules, also omitting whatever `other` omits.

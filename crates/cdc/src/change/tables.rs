@@ -12,9 +12,9 @@ use binlog::table::{RowsHeader, TableMap, TableMapCache, TableName};
 use binlog::value::ColumnCodec;
 use foldhash::HashSet;
 
-use super::TableSelection;
-use super::layout::TableLayout;
+use super::layout::{self, TableLayout};
 use super::rules::{Booleans, ChangeRules, OnUnknownTable};
+use crate::filter::rows::{RowRules, RowsConsumer};
 use crate::filter::statement::NameFilter;
 use crate::memory::{MEMORY, MemoryUse, Reservation};
 use crate::schema::table::TableSchema;
@@ -29,7 +29,7 @@ const COLUMN_BYTES: usize = 512;
 const WARNED_MAX: usize = 16_384;
 
 /// One distinct table map, with its layout once rows have needed that.
-pub(super) struct MappedTable {
+pub(crate) struct MappedTable {
     pub name: TableName,
     format: Arc<FormatDescription>,
     /// `None` if the filter excludes the table. A bad map matters only if rows follow it.
@@ -54,19 +54,19 @@ impl MappedTable {
 
     /// Valid after [`MappedTables::resolve`]. `None` if the table's rows are to be skipped.
     #[inline]
-    pub(super) fn layout(&self) -> Option<&TableLayout> {
+    pub(crate) fn layout(&self) -> Option<&TableLayout> {
         self.layout.as_ref()
     }
 }
 
 /// Whether a layout is ready, or waits for a schema from the source.
-pub(super) enum LayoutStatus {
+pub(crate) enum LayoutStatus {
     Ready,
     Pending,
 }
 
 /// The table maps that a stream has seen, and the table ids of the current statement.
-pub(super) struct MappedTables {
+pub(crate) struct MappedTables {
     /// Keyed by the table map after its table id.
     known: TableMapCache<MappedTable>,
     /// When it is over budget, the cache is emptied between statements.
@@ -75,6 +75,7 @@ pub(super) struct MappedTables {
     mapped: Vec<(u64, usize)>,
     /// The hashes of the warnings that this stream or a fork of it has logged.
     warned: Arc<Mutex<HashSet<u64>>>,
+    consumer: RowsConsumer,
 }
 
 impl Default for MappedTables {
@@ -84,15 +85,24 @@ impl Default for MappedTables {
             reservation: MEMORY.reservation(MemoryUse::TableCaches),
             mapped: Vec::new(),
             warned: Arc::default(),
+            consumer: RowsConsumer::Changes,
         }
     }
 }
 
 impl MappedTables {
+    pub(crate) fn for_replica() -> Self {
+        Self {
+            consumer: RowsConsumer::Replica,
+            ..Self::default()
+        }
+    }
+
     /// An empty cache that repeats none of this one's warnings.
     pub(super) fn fork(&self) -> Self {
         Self {
             warned: Arc::clone(&self.warned),
+            consumer: self.consumer,
             ..Self::default()
         }
     }
@@ -103,11 +113,11 @@ impl MappedTables {
 
     /// Returns the table's index.
     #[inline(always)]
-    pub(super) fn map(
+    pub(crate) fn map(
         &mut self,
         event: Event<'_>,
         format: &FormatDescription,
-        selection: &mut TableSelection,
+        selection: &mut impl NameFilter,
     ) -> Result<usize, String> {
         let id_len = format.table_id_len();
         // A table map starts like a rows event.
@@ -139,7 +149,7 @@ impl MappedTables {
         &mut self,
         event: Event<'_>,
         format: &FormatDescription,
-        selection: &mut TableSelection,
+        selection: &mut impl NameFilter,
     ) -> Result<usize, String> {
         let head = TableMap::parse(event, format.table_id_len()).map_err(|it| it.to_string())?;
         let (key, name) = (&event.body()[format.table_id_len()..], head.name());
@@ -162,13 +172,13 @@ impl MappedTables {
     }
 
     #[inline]
-    pub(super) fn find(&self, table_id: u64) -> Option<usize> {
+    pub(crate) fn find(&self, table_id: u64) -> Option<usize> {
         let found = self.mapped.iter().find(|(id, _)| *id == table_id);
         found.map(|(_, index)| *index)
     }
 
     #[inline]
-    pub(super) fn get(&self, index: usize) -> &MappedTable {
+    pub(crate) fn get(&self, index: usize) -> &MappedTable {
         &self.known[index]
     }
 
@@ -184,7 +194,7 @@ impl MappedTables {
 
     /// Updates the table's layout for rows at `at`.
     #[inline(always)]
-    pub(super) fn resolve(
+    pub(crate) fn resolve(
         &mut self,
         index: usize,
         at: LogOffset,
@@ -287,8 +297,13 @@ impl MappedTables {
             column_rules.passes(&table.columns[index]) && !rules.hides_secret(&table, index)
         };
         let booleans = rules.booleans.unwrap_or_default();
-        let layout = TableLayout::new(Arc::clone(&table), map, is_delivered, booleans)
+        let mut layout = TableLayout::new(Arc::clone(&table), map, is_delivered, booleans)
             .map_err(|it| it.to_string())?;
+        if !column_rules.is_empty() {
+            let encodings = layout::encodings(&table, map).map_err(|it| it.to_string())?;
+            layout.row_rules = RowRules::compile(&column_rules, &encodings, self.consumer)?;
+        }
+        column_rules.check_foreign_keys(schemas, at)?;
         let lacks_charset = (layout.fields.iter()).any(|it| it.codec == ColumnCodec::TextOrBytes);
         if lacks_charset && matches!(names, ColumnNames::Labelled(_)) {
             warnings.push(
@@ -327,16 +342,25 @@ impl MappedTables {
     }
 }
 
-/// Whether column rules apply to the table, under this name or another.
+/// Whether column lists, masks or conditions apply to the table, under this name or another.
 pub(crate) fn has_column_rules(
     rules: &ChangeRules,
     schemas: &SchemaHistory,
     at: LogOffset,
     name: &TableName,
 ) -> bool {
-    !rules.columns.is_empty()
-        && (rules.columns).may_apply(
-            &schemas.schema_or_lineage_at(at, name),
-            &schemas.future_of(at, name),
-        )
+    !rules.columns.is_empty() && {
+        let (table, later) = (
+            schemas.schema_or_lineage_at(at, name),
+            schemas.future_of(at, name),
+        );
+        let is_masked_elsewhere = || {
+            rules
+                .columns
+                .of(&table, &later)
+                .check_foreign_keys(schemas, at)
+                .is_err()
+        };
+        rules.columns.may_apply(&table, &later) || is_masked_elsewhere()
+    }
 }

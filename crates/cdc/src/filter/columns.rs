@@ -1,21 +1,34 @@
-//! Decides which columns of a table a subscription receives.
+//! Decides which column lists, masks and row conditions apply to a table, and to each of its columns.
 
 mod problems;
 #[cfg(test)]
 mod tests;
+mod text;
 
+use std::collections::BTreeSet;
 use std::iter::once;
 use std::str::FromStr;
 
 use binlog::table::TableName;
+use jiff::tz::TimeZone;
 
+pub use self::text::RuleText;
+use super::rows::{Mask, MaskKey};
 use super::tables::{NamePattern, RuleKind, base_tables};
 use crate::schema::FutureSchema;
 use crate::schema::table::{ColumnSchema, TableSchema};
+use crate::sql::condition::{ColumnTest, Condition};
 
-/// A column must pass every rule that applies to its table.
+const INCLUDE_KEY: &str = "include_columns";
+
+/// A column or a row must pass every rule that applies to its table.
 #[derive(Debug, Clone, Default)]
-pub struct ColumnRules(Vec<ColumnRule>);
+pub struct ColumnRules {
+    rules: Vec<ColumnRule>,
+    pub mask_key: Option<MaskKey>,
+    /// That of the TIMESTAMP constants in conditions. `None` is UTC.
+    pub time_zone: Option<TimeZone>,
+}
 
 /// The value of `include_columns` or of `exclude_columns`.
 #[derive(Debug, Clone, Default)]
@@ -23,8 +36,19 @@ pub struct ColumnLists(Vec<ColumnList>);
 
 #[derive(Debug, Clone)]
 struct ColumnRule {
-    includes: bool,
+    action: RuleAction,
+    /// The tables, and the columns that the rule names.
     list: ColumnList,
+}
+
+#[derive(Debug, Clone)]
+enum RuleAction {
+    Include,
+    Exclude,
+    /// One for each listed column.
+    Mask(Vec<Mask>),
+    /// With its text.
+    Rows(Condition<ColumnTest>, String),
 }
 
 #[derive(Debug, Clone)]
@@ -55,13 +79,9 @@ impl ColumnList {
     }
 }
 
-impl ColumnLists {
+impl ColumnList {
     /// `tables` is a name, or patterns as in `include`.
-    pub fn add<'a>(
-        &mut self,
-        tables: &str,
-        columns: impl IntoIterator<Item = &'a str>,
-    ) -> Result<(), String> {
+    fn new<'a>(tables: &str, columns: impl IntoIterator<Item = &'a str>) -> Result<Self, String> {
         let tables = tables.trim();
         let columns: Vec<_> = (columns.into_iter().map(|it| it.trim().to_lowercase())).collect();
         if columns.is_empty() || columns.iter().any(String::is_empty) {
@@ -87,13 +107,23 @@ impl ColumnLists {
                 "{tables:?} names no database; write it as db.table"
             ));
         };
-        self.merge(ColumnList {
+        Ok(Self {
             tables: tables.to_owned(),
             name: tables.to_lowercase(),
             pattern,
             columns,
-        });
-        Ok(())
+        })
+    }
+}
+
+impl ColumnLists {
+    /// `tables` is a name, or patterns as in `include`.
+    pub fn add<'a>(
+        &mut self,
+        tables: &str,
+        columns: impl IntoIterator<Item = &'a str>,
+    ) -> Result<(), String> {
+        ColumnList::new(tables, columns).map(|list| self.merge(list))
     }
 
     fn merge(&mut self, list: ColumnList) {
@@ -164,25 +194,66 @@ impl ColumnRules {
         let warning = ignored.first().map(|ColumnList { tables, .. }| {
             format!("{tables} has a list of columns to include, so its list to exclude is ignored")
         });
-        let rules = |includes, lists: ColumnLists| {
-            (lists.0.into_iter()).map(move |list| ColumnRule { includes, list })
+        let rules = |action: RuleAction, lists: ColumnLists| {
+            (lists.0.into_iter()).map(move |list| ColumnRule {
+                action: action.clone(),
+                list,
+            })
         };
-        let all = rules(true, include).chain(rules(false, exclude));
-        (Self(all.collect()), warning)
+        let all = rules(RuleAction::Include, include).chain(rules(RuleAction::Exclude, exclude));
+        (
+            Self {
+                rules: all.collect(),
+                ..Self::default()
+            },
+            warning,
+        )
+    }
+
+    /// `tables` is as for [`ColumnLists::add`].
+    pub fn add_masks(&mut self, tables: &str, masks: Vec<(&str, Mask)>) -> Result<(), String> {
+        let list = ColumnList::new(tables, masks.iter().map(|it| it.0))?;
+        let action = RuleAction::Mask(masks.into_iter().map(|it| it.1).collect());
+        self.rules.push(ColumnRule { action, list });
+        Ok(())
+    }
+
+    /// `tables` is as for [`ColumnLists::add`].
+    pub fn add_condition(&mut self, tables: &str, text: &str) -> Result<(), String> {
+        let (condition, mut columns) = (crate::sql::condition::parse(text)?, BTreeSet::new());
+        condition.try_map(&mut |it| Ok::<_, String>(columns.insert(it.column.to_lowercase())))?;
+        let list = ColumnList::new(tables, columns.iter().map(String::as_str))?;
+        let action = RuleAction::Rows(condition, text.to_owned());
+        self.rules.push(ColumnRule { action, list });
+        Ok(())
+    }
+
+    pub fn has_masks(&self) -> bool {
+        self.rules
+            .iter()
+            .any(|it| matches!(it.action, RuleAction::Mask(_)))
+    }
+
+    pub fn has_conditions(&self) -> bool {
+        self.rules
+            .iter()
+            .any(|it| matches!(it.action, RuleAction::Rows(..)))
     }
 
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.rules.is_empty()
     }
 
     /// The configuration key of the first rule.
-    pub(crate) fn first_key(&self) -> Option<&'static str> {
-        self.0.first().map(ColumnRule::key)
+    pub fn first_key(&self) -> Option<&'static str> {
+        self.rules.first().map(ColumnRule::key)
     }
 
     /// Also excludes whatever `other` excludes.
     pub fn narrow(&mut self, other: Self) {
-        self.0.extend(other.0);
+        self.rules.extend(other.rules);
+        self.mask_key = self.mask_key.take().or(other.mask_key);
+        self.time_zone = self.time_zone.take().or(other.time_zone);
     }
 
     /// The rules of a table under each name that it has had, was copied from, or will get.
@@ -196,19 +267,33 @@ impl ColumnRules {
             let (own, later_keys) = (keys_of(table), keys(&later.names));
             let matches =
                 |rule: &ColumnRule, keys: &[String]| keys.iter().any(|it| rule.list.matches(it));
-            let applies =
-                |it: &&ColumnRule| matches(it, &own) || (!it.includes && matches(it, &later_keys));
-            rules.extend(self.0.iter().filter(applies));
+            let applies = |it: &&ColumnRule| match it.action {
+                RuleAction::Include => matches(it, &own),
+                RuleAction::Rows(..) if is_gh_ost_log(table) => false,
+                _ => matches(it, &own) || matches(it, &later_keys),
+            };
+            rules.extend(self.rules.iter().filter(applies));
         }
         // The log does not say which tables CREATE TABLE ... SELECT has read.
-        let is_presumed = table.is_from_query && !rules.iter().any(|it| it.names(&table.name));
-        if is_presumed {
-            let fits = |it: &&ColumnRule| {
-                !it.includes && table.columns.iter().any(|c| it.list.has(&c.name))
+        if table.is_from_query {
+            let own = Vec::from_iter(
+                rules
+                    .iter()
+                    .filter(|it| it.names(&table.name))
+                    .map(|it| it.key()),
+            );
+            let has = |name: &String| table.position_of(name).is_some();
+            let is_presumed = |it: &&ColumnRule| match it.action {
+                _ if own.contains(&it.key()) => false,
+                RuleAction::Include => false,
+                RuleAction::Exclude if own.contains(&INCLUDE_KEY) => false,
+                RuleAction::Exclude | RuleAction::Mask(_) => it.list.columns.iter().any(has),
+                RuleAction::Rows(..) => it.list.columns.iter().all(has),
             };
-            rules.extend(self.0.iter().filter(fits));
+            rules.extend(self.rules.iter().filter(is_presumed));
         }
         TableColumnRules {
+            all: self,
             rules,
             table,
             later,
@@ -220,22 +305,39 @@ impl ColumnRules {
         !self.of(table, later).is_empty()
             || (table.is_from_query
                 && table.columns.is_empty()
-                && self.0.iter().any(|it| !it.includes))
+                && self.rules.iter().any(|it| !it.includes()))
     }
 }
 
 impl ColumnRule {
     fn key(&self) -> &'static str {
-        match self.includes {
-            true => "include_columns",
-            false => "exclude_columns",
+        match self.action {
+            RuleAction::Include => INCLUDE_KEY,
+            RuleAction::Exclude => "exclude_columns",
+            RuleAction::Mask(_) => "masks",
+            RuleAction::Rows(..) => "rows",
         }
+    }
+
+    fn includes(&self) -> bool {
+        matches!(self.action, RuleAction::Include)
+    }
+
+    /// Whether the values of the columns that it lists must not be seen.
+    fn hides(&self) -> bool {
+        matches!(self.action, RuleAction::Exclude | RuleAction::Mask(_))
     }
 
     /// Whether it is written for a table of this name.
     fn names(&self, name: &TableName) -> bool {
         keys([name]).iter().any(|key| self.list.matches(key))
     }
+}
+
+/// gh-ost's changelog shares the rules of the table that it alters, but none of its rows.
+fn is_gh_ost_log(table: &TableSchema) -> bool {
+    let names = table.columns.iter().map(|it| &*it.name);
+    !base_tables(&table.name.table).is_empty() && names.eq(["id", "last_update", "hint", "value"])
 }
 
 fn keys_of(table: &TableSchema) -> Vec<String> {
@@ -257,8 +359,9 @@ fn names_of(column: &ColumnSchema) -> impl Iterator<Item = &String> {
 
 /// The rules that apply to one version of a table.
 pub struct TableColumnRules<'a> {
+    pub(super) all: &'a ColumnRules,
     rules: Vec<&'a ColumnRule>,
-    table: &'a TableSchema,
+    pub(super) table: &'a TableSchema,
     later: &'a FutureSchema,
 }
 
@@ -268,17 +371,59 @@ impl TableColumnRules<'_> {
     }
 
     pub(crate) fn excludes_any(&self) -> bool {
-        self.rules.iter().any(|rule| !rule.includes)
+        self.rules.iter().any(|rule| rule.hides())
     }
 
     /// Whether the column is delivered. A rename never reveals a column: a renamed one is included
     /// only by an earlier name.
     pub fn passes(&self, column: &ColumnSchema) -> bool {
-        self.rules.iter().all(|rule| match rule.includes {
-            true if column.former_names.is_empty() => rule.list.has(&column.name),
-            true => column.former_names.iter().any(|it| rule.list.has(it)),
-            false => !self.excludes(&rule.list, column) && !self.reads_excluded(&rule.list, column),
+        self.rules.iter().all(|rule| match rule.action {
+            RuleAction::Include if column.former_names.is_empty() => rule.list.has(&column.name),
+            RuleAction::Include => column.former_names.iter().any(|it| rule.list.has(it)),
+            RuleAction::Exclude => {
+                !self.excludes(&rule.list, column) && !self.reads_excluded(&rule.list, column)
+            }
+            RuleAction::Mask(_) => {
+                !self.reads_excluded(&rule.list, column) || self.mask_of(column) != Ok(None)
+            }
+            RuleAction::Rows(..) => true,
         })
+    }
+
+    /// The mask for any name that the column has had or will get.
+    pub fn mask_of(&self, column: &ColumnSchema) -> Result<Option<&Mask>, String> {
+        let names = || names_of(column).chain(self.later.column_names(self.table, column));
+        let listed = self.rules.iter().flat_map(|rule| match &rule.action {
+            RuleAction::Mask(masks) => rule.list.columns.iter().zip(masks.as_slice()),
+            _ => [].iter().zip(&[][..]),
+        });
+        let mut masks = listed
+            .filter(|(listed, _)| names().any(|it| it.to_lowercase() == **listed))
+            .map(|it| it.1);
+        let first = masks.next();
+        match (first, masks.find(|it| Some(*it) != first)) {
+            (Some(one), Some(other)) => Err(format!(
+                "`{}` has the masks `{one}` and `{other}`; keep one",
+                column.name
+            )),
+            _ => Ok(first),
+        }
+    }
+
+    pub(super) fn conditions(&self) -> impl Iterator<Item = &Condition<ColumnTest>> {
+        self.rules.iter().filter_map(|rule| match &rule.action {
+            RuleAction::Rows(condition, _) => Some(condition),
+            _ => None,
+        })
+    }
+
+    /// The column that has this name, or else one that has had it or will get it.
+    pub(super) fn position_of(&self, name: &str) -> Option<usize> {
+        let is_renamed = |column: &ColumnSchema| {
+            let mut names = names_of(column).chain(self.later.column_names(self.table, column));
+            names.any(|it| it.to_lowercase() == name.to_lowercase())
+        };
+        (self.table.position_of(name)).or_else(|| self.table.columns.iter().position(is_renamed))
     }
 
     fn excludes(&self, list: &ColumnList, column: &ColumnSchema) -> bool {

@@ -3,6 +3,7 @@
 pub mod columns;
 pub mod expression;
 pub mod rewrite;
+pub mod rows;
 pub(crate) mod statement;
 mod tables;
 

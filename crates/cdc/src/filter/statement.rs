@@ -3,9 +3,10 @@
 //!
 //! The event rewriter and the change stream both start from [`match_statement`].
 
+use super::rewrite::ColumnFilter;
 use super::tables::is_shadow;
 use super::{ConsumerKind, MatchError, Matcher};
-use crate::sql::{self, Dialect, ObjectName, Statement};
+use crate::sql::{self, Dialect, ObjectName, ParsedStatement, Statement};
 
 /// Decides tables and databases by name, for one consumer.
 pub(crate) trait NameFilter {
@@ -93,6 +94,18 @@ pub(crate) fn rows_query_passes(
 pub struct SubscriptionFilter<'a> {
     pub matcher: &'a mut Matcher,
     pub subscription: usize,
+    pub columns: Option<&'a mut ColumnFilter>,
+}
+
+impl<'a> SubscriptionFilter<'a> {
+    /// By table only.
+    pub fn new(matcher: &'a mut Matcher, subscription: usize) -> Self {
+        Self {
+            matcher,
+            subscription,
+            columns: None,
+        }
+    }
 }
 
 impl NameFilter for SubscriptionFilter<'_> {
@@ -127,12 +140,40 @@ impl SubscriptionFilter<'_> {
         default_database: &str,
         dialect: Dialect,
     ) -> StatementVerdict {
-        if self.matcher.filter().is_unfiltered(self.subscription) {
+        if self.matcher.filter().is_unfiltered(self.subscription) && self.columns.is_none() {
             return StatementVerdict::Keep;
         }
-        let statement = sql::classify(text, default_database, dialect);
-        (self.verdict(&statement, text, dialect))
+        let parsed = sql::parse(text, default_database, dialect);
+        let verdict = self.verdict(&parsed.statement, text, dialect);
+        (verdict.and_then(|it| self.under_column_rules(it, &parsed)))
             .unwrap_or_else(|error| StatementVerdict::Stop(error.to_string()))
+    }
+
+    fn under_column_rules(
+        &mut self,
+        verdict: StatementVerdict,
+        parsed: &ParsedStatement<'_>,
+    ) -> Result<StatementVerdict, MatchError> {
+        if self.columns.is_none()
+            || matches!(verdict, StatementVerdict::Drop | StatementVerdict::Stop(_))
+        {
+            return Ok(verdict);
+        }
+        let mut written = Vec::new();
+        for name in parsed.statement.written() {
+            written.extend(first_where(true, [name], self)?.map(Into::into));
+        }
+        Ok(
+            match self
+                .columns
+                .as_ref()
+                .map(|it| it.check_statement(parsed, &written))
+            {
+                Some(Err(_)) if parsed.statement.is_rds_housekeeping() => StatementVerdict::Drop,
+                Some(Err(cause)) => StatementVerdict::Stop(cause),
+                _ => verdict,
+            },
+        )
     }
 
     fn verdict(

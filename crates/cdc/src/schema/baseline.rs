@@ -46,6 +46,7 @@ impl Baseline {
                 .map(|database| SchemaEntry::Database {
                     name: database.name.clone(),
                     charset: database.charset.map(|charset| charset.name().to_owned()),
+                    collation: database.collation.clone(),
                     is_listed: database.is_listed,
                     defined_at: database.defined_at,
                 });
@@ -99,6 +100,7 @@ impl SchemaVersions {
         let databases = databases.map(|it| SchemaEntry::Database {
             name: it.name.clone(),
             charset: it.charset.map(|charset| charset.name().to_owned()),
+            collation: it.collation.clone(),
             is_listed: false,
             defined_at: None,
         });
@@ -120,7 +122,13 @@ impl SchemaVersions {
 
 fn definition(table: &TableSchema) -> FetchedSchema {
     let spellings = table.columns.iter().map(|it| it.data_type.spelling.clone());
+    let collations = table.columns.iter().map(|it| &it.collation);
     FetchedSchema::Definition {
+        collations: [&table.collation]
+            .into_iter()
+            .chain(collations)
+            .cloned()
+            .collect(),
         text: create_table(table),
         mariadb: false,
         spellings: spellings.collect(),

@@ -8,7 +8,7 @@ use binlog::columns::ColumnType;
 use binlog::session::SessionVars;
 
 use super::table::{ColumnSchema, DataType, Presence, TableSchema, TypeKind, same_name};
-use super::{fit, foreign_keys, indexes};
+use super::{collation, fit, foreign_keys, indexes};
 use crate::change::text::charset::decode;
 use crate::sql::definition::{
     CharsetChoice, Clauses, ColumnClause, ColumnEdit, ColumnPosition, ColumnRef, DdlError,
@@ -29,20 +29,36 @@ struct Alteration<'a> {
     charset: Option<Charset>,
     /// `Some(None)` converts to a database default that is not known.
     conversion: Option<Option<Charset>>,
+    /// The collations that go with those two.
+    collation: Option<String>,
+    converted_collation: Option<String>,
 }
 
 /// To create a table, alter an empty one that has its database's character set.
 pub(crate) fn altered(
     old: &TableSchema,
     clauses: &Clauses,
-    database_charset: Option<Charset>,
+    (database_charset, database_collation): (Option<Charset>, Option<String>),
     session: &SessionVars,
 ) -> DdlResult<TableSchema> {
     let resolve = |choice| match choice {
         CharsetChoice::Named(charset) => Some(charset),
         CharsetChoice::Inherited => database_charset,
     };
+    let implied = |choice| match choice {
+        CharsetChoice::Named(charset) => collation::default_of(charset, session),
+        CharsetChoice::Inherited => database_collation.clone(),
+    };
+    let converted_collation =
+        (clauses.convert_to_collation.clone()).or_else(|| implied(clauses.convert_to?));
     let change = Alteration {
+        collation: match (&clauses.collation, clauses.charset, clauses.convert_to) {
+            (Some(named), ..) => Some(named.clone()),
+            (_, Some(choice), _) => implied(choice),
+            (.., Some(_)) => converted_collation.clone(),
+            _ => old.collation.clone(),
+        },
+        converted_collation,
         old,
         clauses,
         session,
@@ -73,6 +89,7 @@ pub(crate) fn altered(
         foreign_keys,
         engine: clauses.engine.clone().or_else(|| old.engine.clone()),
         charset: change.charset,
+        collation: change.collation.clone(),
         comment: comment.filter(|comment| !comment.is_empty()),
         ..TableSchema::new(old.name.clone())
     };
@@ -219,6 +236,7 @@ impl Alteration<'_> {
             && self.session.implicit_timestamps
             && !clause.generated;
         ColumnSchema {
+            collation: self.collation_of(clause, &data_type),
             nullable: clause.nullable.unwrap_or(!implicitly_required),
             default: clause.default.clone(),
             auto_increment: clause.auto_increment,
@@ -227,6 +245,18 @@ impl Alteration<'_> {
             comment: clause.comment.clone(),
             presence: presence(clause.invisible),
             ..ColumnSchema::new(clause.name.clone(), data_type)
+        }
+    }
+
+    fn collation_of(&self, clause: &ColumnClause, resolved: &DataType) -> Option<String> {
+        let is_json = resolved.spelling.eq_ignore_ascii_case("json");
+        match clause.data_type.charset {
+            _ if !resolved.kind.has_charset() => None,
+            _ if self.conversion.is_some() => self.converted_collation.clone(),
+            _ if clause.collation.is_some() => clause.collation.clone(),
+            _ if clause.is_binary || is_json => Some(format!("{}_bin", resolved.charset?.name())),
+            Some(charset) => collation::default_of(charset, self.session),
+            None => self.collation.clone(),
         }
     }
 
@@ -259,6 +289,7 @@ impl Alteration<'_> {
         let Some(charset) = self.conversion.filter(|_| is_text) else {
             return column;
         };
+        column.collation.clone_from(&self.converted_collation);
         let old = std::mem::replace(&mut data_type.charset, charset);
         if let Some(length_bytes) = data_type.kind.length_bytes() {
             data_type.length = None;

@@ -4,7 +4,7 @@ use binlog::charset::Charset;
 use binlog::columns::{ColumnType, MappedColumn, MappedColumns};
 
 use super::table::{ColumnSchema, DataType, Presence, TableSchema, TypeKind};
-use super::{define, indexes};
+use super::{collation, define, indexes};
 
 /// The schema with what the map adds to it. An error says how the two differ.
 pub(crate) fn fitted(
@@ -73,6 +73,7 @@ fn fit_column(
         }
         data_type.charset = logged.or(data_type.charset).or(default_charset);
         define::decode_raw_labels(data_type);
+        column.collation = (mapped.collation.map(collation::name_of)).or(column.collation.take());
     } else if mapped
         .collation
         .is_some_and(|id| Charset::from_collation(id) != Some(Charset::Binary))

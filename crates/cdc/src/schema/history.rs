@@ -46,6 +46,7 @@ pub(super) struct PackedChange {
 pub(super) struct DatabaseSchema {
     pub name: String,
     pub charset: Option<Charset>,
+    pub collation: Option<String>,
     /// Whether all its tables are known, so that any other name is free.
     pub is_listed: bool,
     pub is_dropped: bool,
@@ -292,8 +293,10 @@ impl SchemaVersions {
             .or(spellings.last().filter(|_| folds))
     }
 
-    pub(super) fn database_charset(&self, name: &str) -> Option<Charset> {
-        self.database(name, NameLookup::Existing)?.charset
+    /// Its character set and collation, as far as they are known.
+    pub(super) fn database_defaults(&self, name: &str) -> (Option<Charset>, Option<String>) {
+        let database = self.database(name, NameLookup::Existing);
+        database.map_or((None, None), |it| (it.charset, it.collation.clone()))
     }
 
     pub(super) fn set_database(&mut self, database: DatabaseSchema) {

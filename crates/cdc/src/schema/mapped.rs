@@ -4,8 +4,8 @@ use binlog::charset::Charset;
 use binlog::columns::{ColumnType, MappedColumn, MappedColumns};
 use binlog::table::TableName;
 
-use super::fit;
 use super::table::{ColumnSchema, DataType, Presence, TableSchema, TypeKind};
+use super::{collation, fit};
 
 /// Columns that the map does not name are called `@1`, `@2`.
 pub(crate) fn table_of(name: &TableName, map: &MappedColumns) -> TableSchema {
@@ -19,6 +19,7 @@ pub(crate) fn table_of(name: &TableName, map: &MappedColumns) -> TableSchema {
             && mapped.column_type == ColumnType::Integer { bytes: 8 };
         ColumnSchema {
             nullable: mapped.nullable,
+            collation: mapped.collation.map(collation::name_of),
             presence: match mapped.visible {
                 _ if is_hash => Presence::Internal,
                 Some(false) => Presence::Invisible,

@@ -7,6 +7,7 @@
 
 mod apply;
 pub mod baseline;
+pub mod collation;
 mod define;
 mod fit;
 mod foreign_keys;

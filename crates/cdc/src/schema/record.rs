@@ -40,6 +40,8 @@ pub enum SchemaEntry {
     Database {
         name: String,
         charset: Option<String>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        collation: Option<String>,
         /// Whether the entries for its tables are complete.
         is_listed: bool,
         defined_at: Option<LogOffset>,
@@ -66,6 +68,9 @@ pub enum FetchedSchema {
         /// The name of each column's type as its author wrote it, where `text` does not keep it.
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
         spellings: Vec<String>,
+        /// Beside `spellings`: the table's collation, and then each column's.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        collations: Vec<Option<String>>,
     },
     Absent,
     /// The schema must still be fetched, for this reason.
@@ -120,6 +125,7 @@ impl SchemaVersions {
             SchemaEntry::Database {
                 name,
                 charset,
+                collation,
                 is_listed,
                 defined_at,
             } => {
@@ -129,6 +135,7 @@ impl SchemaVersions {
                 self.set_database(DatabaseSchema {
                     name: name.clone(),
                     charset: charset.as_deref().and_then(Charset::from_name),
+                    collation: collation.clone(),
                     is_listed: *is_listed,
                     is_dropped: false,
                     defined_at: defined_at.or(known),
@@ -221,10 +228,16 @@ impl SchemaVersions {
                 text,
                 mariadb,
                 spellings,
+                collations,
             } => match read(&name, text, *mariadb) {
                 Ok(mut table) => {
-                    // Only a baseline has spellings, and its text has no expressions.
+                    // Only a baseline has spellings, and its text has no expressions or collations.
+                    let mut collations = collations.iter().cloned();
+                    if !spellings.is_empty() {
+                        table.collation = collations.next().flatten();
+                    }
                     for (column, spelling) in table.columns.iter_mut().zip(spellings) {
+                        column.collation = collations.next().flatten();
                         column.data_type.spelling.clone_from(spelling);
                         if column.has_expression() {
                             column.inputs = None;
@@ -235,7 +248,9 @@ impl SchemaVersions {
                     // The log's schema has the author's spelling.
                     match known.table(&name) {
                         Some(mut logged) if has_same_rows(&logged, &table) => {
+                            logged.collation = table.collation.or(logged.collation);
                             for (logged, shown) in logged.columns.iter_mut().zip(table.columns) {
+                                logged.collation = shown.collation.or(logged.collation.take());
                                 logged.inputs = shown.inputs;
                             }
                             TableState::defined(&logged)
@@ -290,8 +305,13 @@ fn read(name: &TableName, text: &str, mariadb: bool) -> Result<TableSchema, Stri
         Some(Err(cause)) => return Err(cause.to_string()),
         _ => return Err("it defines no columns".into()),
     };
-    define::altered(&TableSchema::new(name.clone()), &clauses, None, &session)
-        .map_err(|it| it.to_string())
+    define::altered(
+        &TableSchema::new(name.clone()),
+        &clauses,
+        (None, None),
+        &session,
+    )
+    .map_err(|it| it.to_string())
 }
 
 /// Whether rows decode the same under the log's schema and the source's.

@@ -7,7 +7,7 @@ use super::table::{ColumnSchema, DataType, DefaultValue, Presence, TableSchema, 
 use crate::sql::definition::{Index, IndexKind};
 
 impl TableSchema {
-    /// Omits what the history does not keep: expressions, collations, references and options.
+    /// Omits expressions, collations, references and options.
     pub fn create_statement(&self) -> String {
         let columns = (self.columns.iter())
             .filter(|column| matches!(column.presence, Presence::Visible | Presence::Invisible));

@@ -29,6 +29,7 @@ pub struct TableSchema {
     pub engine: Option<String>,
     /// The default for new columns, if known.
     pub charset: Option<Charset>,
+    pub collation: Option<String>,
     pub comment: Option<String>,
 }
 
@@ -39,6 +40,8 @@ pub struct ColumnSchema {
     /// What the column was called before, for rules that must outlast a rename.
     pub former_names: Vec<String>,
     pub data_type: DataType,
+    /// Of a column that holds text, if it is known.
+    pub collation: Option<String>,
     pub nullable: bool,
     pub default: Option<DefaultValue>,
     pub auto_increment: bool,
@@ -78,6 +81,7 @@ impl ColumnSchema {
             name,
             former_names: Vec::new(),
             data_type,
+            collation: None,
             nullable: true,
             default: None,
             auto_increment: false,
@@ -128,7 +132,7 @@ impl TableSchema {
     }
 
     /// Whether a column holds text in a character set that is not known.
-    pub(super) fn lacks_a_charset(&self) -> bool {
+    pub(crate) fn lacks_a_charset(&self) -> bool {
         (self.columns.iter())
             .any(|it| it.data_type.kind.has_charset() && it.data_type.charset.is_none())
     }

@@ -93,6 +93,7 @@ fn labels(schemas: &SchemaHistory, offset: u64, table: &str, count: usize) -> St
 fn shown(table: &str, columns: &str) -> SchemaEntry {
     let text = format!("CREATE TABLE `{table}` ({columns}) DEFAULT CHARSET=latin1");
     let finding = FetchedSchema::Definition {
+        collations: Vec::new(),
         text,
         mariadb: false,
         spellings: Vec::new(),
@@ -216,6 +217,7 @@ fn a_table_from_before_the_seed_has_its_unchanged_databases_charset() {
     let schemas = after("create table t (a varchar(5)); drop table t");
     let charset = Some("gbk".into());
     let database = SchemaEntry::Database {
+        collation: None,
         name: "d".into(),
         charset,
         is_listed: true,

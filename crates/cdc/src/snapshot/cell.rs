@@ -21,7 +21,7 @@ pub(super) fn select_expression(codec: ColumnCodec, column: &str) -> String {
 
 /// Appends a value of a type whose values all take `len` bytes. `None` if `text` is not one.
 #[inline]
-pub(super) fn put_fixed(out: &mut Vec<u8>, codec: ColumnCodec, len: u8, text: &[u8]) -> Option<()> {
+pub(crate) fn put_fixed(out: &mut Vec<u8>, codec: ColumnCodec, len: u8, text: &[u8]) -> Option<()> {
     let len = usize::from(len);
     let mut little_endian = |number: u64| out.extend_from_slice(&number.to_le_bytes()[..len]);
     match codec {
@@ -75,7 +75,7 @@ pub(super) fn put_fixed(out: &mut Vec<u8>, codec: ColumnCodec, len: u8, text: &[
 }
 
 /// The bytes of one of MariaDB's UUID and INET types. `None` if `text` is not one.
-pub(super) fn address(codec: ColumnCodec, text: &[u8]) -> Option<Vec<u8>> {
+pub(crate) fn address(codec: ColumnCodec, text: &[u8]) -> Option<Vec<u8>> {
     match codec {
         ColumnCodec::Inet4 => Some(parse::<Ipv4Addr>(text)?.octets().into()),
         ColumnCodec::Inet6 => Some(parse::<Ipv6Addr>(text)?.octets().into()),
@@ -83,7 +83,7 @@ pub(super) fn address(codec: ColumnCodec, text: &[u8]) -> Option<Vec<u8>> {
     }
 }
 
-pub(super) fn put_decimal(out: &mut Vec<u8>, precision: u8, scale: u8, text: &[u8]) -> Option<()> {
+pub(crate) fn put_decimal(out: &mut Vec<u8>, precision: u8, scale: u8, text: &[u8]) -> Option<()> {
     const DIGITS_MAX: usize = 81;
     Decimal::stored_len(precision, scale).ok()?;
     let (is_negative, text) = split_sign(text);
@@ -115,7 +115,7 @@ pub(super) fn datetime(text: &[u8]) -> Option<(u64, u64)> {
 }
 
 /// The bit fields of a time without a sign, and its microseconds.
-pub(super) fn time(text: &[u8]) -> Option<(u64, u64)> {
+pub(crate) fn time(text: &[u8]) -> Option<(u64, u64)> {
     let (whole, fraction) = split_point(text);
     let (hours, &[b':', a, b, b':', c, d]) = whole.split_last_chunk()? else {
         return None;
@@ -154,7 +154,7 @@ fn put_big_endian(out: &mut Vec<u8>, number: u64, len: usize) {
     out.extend_from_slice(&number.to_be_bytes()[8 - len..]);
 }
 
-pub(super) fn split_sign(text: &[u8]) -> (bool, &[u8]) {
+pub(crate) fn split_sign(text: &[u8]) -> (bool, &[u8]) {
     let magnitude = text.strip_prefix(b"-");
     (magnitude.is_some(), magnitude.unwrap_or(text))
 }

@@ -22,7 +22,7 @@ const DATETIME: u8 = 12;
 const DECIMAL: u8 = 246;
 
 /// Appends the binary document. `type_at` gives JSON_TYPE at a path, if that is known.
-pub(super) fn put_document<'t>(
+pub(crate) fn put_document<'t>(
     out: &mut Vec<u8>,
     text: &[u8],
     marks_whole_doubles: bool,

@@ -4,9 +4,9 @@
 //! in the log, and its rows are exactly as they were at that position. A change stream delivers it
 //! there, between two transactions. This module has the parts that do no I/O.
 
-mod cell;
+pub(crate) mod cell;
 pub mod chunk;
-mod json;
+pub(crate) mod json;
 pub mod key;
 pub mod patch;
 mod plan;

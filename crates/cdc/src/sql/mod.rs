@@ -5,6 +5,7 @@
 //! it would have to guess. The schema history continues the same [`ParsedStatement`] into the
 //! clauses, with [`definition`].
 
+pub mod condition;
 pub mod credentials;
 mod cursor;
 mod ddl;
@@ -16,6 +17,7 @@ mod list;
 mod parse;
 mod scan;
 mod statement;
+mod strings;
 #[cfg(test)]
 mod tests;
 

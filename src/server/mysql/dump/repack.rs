@@ -7,7 +7,7 @@ use binlog::batch::{Batch, BatchEntry};
 use binlog::compressed;
 use cdc::filter::Matcher;
 use cdc::filter::rewrite::{
-    FilteredPayload, RewriteError, RewriteOptions, SubscriptionFilter, repack,
+    ColumnFilter, FilteredPayload, RewriteError, RewriteOptions, SubscriptionFilter, repack,
 };
 
 use super::session::PayloadRequest;
@@ -89,7 +89,13 @@ impl RepackJob {
 
     fn run(&self) -> Result<RepackOutput, RewriteError> {
         let (request, (batch, entry)) = (&self.request, &self.event);
+        let mut columns = request
+            .columns
+            .clone()
+            .map(|it| ColumnFilter::new(it, None));
+        columns.iter_mut().for_each(|it| it.at = request.at);
         let mut filter = SubscriptionFilter {
+            columns: columns.as_mut(),
             matcher: &mut Matcher::new(Arc::clone(&request.filter)),
             subscription: request.index,
         };

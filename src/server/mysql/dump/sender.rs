@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use binlog::batch::{Batch, BatchEntry};
 use binlog::position::LogOffset;
-use cdc::filter::rewrite::SubscriptionFilter;
+use cdc::filter::rewrite::RewriteError;
 
 use super::passthrough::PassthroughState;
 use super::repack::{RepackJob, RepackOutput};
@@ -25,6 +25,7 @@ use crate::store::{Log, LogPosition, StoreError};
 
 /// How long buffered output waits for a payload that is being filtered.
 const FLUSH_DELAY: Duration = Duration::from_millis(20);
+pub(super) const SCHEMA_POLL: Duration = Duration::from_millis(50);
 
 /// The I/O around one [`DumpSession`].
 pub(super) struct BinlogSender<'a, 'c> {
@@ -141,6 +142,7 @@ impl BinlogSender<'_, '_> {
         let work_len = self.reader.position().offset - start + self.session.take_decompressed_len();
         match need? {
             Need::MoreEvents | Need::FilteredPayload(_) => {}
+            Need::Schema => Box::pin(self.wait_for_schema(self.reader.position().offset)).await?,
             Need::Jump(offset) => self.reader.jump(offset),
             Need::XaLookup(xid) => {
                 let was_sent = Box::pin(self.was_xa_sent(&xid)).await?;
@@ -148,6 +150,16 @@ impl BinlogSender<'_, '_> {
             }
         }
         Ok(work_len)
+    }
+
+    /// The next event is at `offset`.
+    async fn wait_for_schema(&mut self, offset: u64) -> Result<(), DumpError> {
+        self.heartbeat_if_due(offset);
+        if self.has_output() {
+            self.flush().await?;
+        }
+        runtime::sleep(SCHEMA_POLL).await;
+        Ok(())
     }
 
     fn has_output(&self) -> bool {
@@ -202,16 +214,16 @@ impl BinlogSender<'_, '_> {
         let latest = connection.latest_version(&self.subscription.served).await;
         let latest = latest.ok_or(DumpError::Disconnect)?;
         let (at, resume) = self.session.filter_start(self.reader.position());
-        let (position, replica_id) = (self.seek(at).await?, self.session.client().replica_id);
+        let (position, client) = (self.seek(at).await?, *self.session.client());
         let (subscription, filter) =
-            ActiveSubscription::open(connection, latest, replica_id, &position, resume).await?;
+            ActiveSubscription::open(connection, latest, client, &position, resume).await?;
         (self.session).set_filter(filter, at, &position.executed.prepared);
         self.subscription = subscription;
         Ok(())
     }
 
     /// The last transaction boundary at or before `at`.
-    async fn seek(&self, at: LogOffset) -> Result<LogPosition, DumpError> {
+    pub(super) async fn seek(&self, at: LogOffset) -> Result<LogPosition, DumpError> {
         let log = &self.connection.source().log;
         let current = Some(Arc::clone(self.reader.file())).filter(|file| file.number == at.file);
         let file = current.or_else(|| log.file(at.file));
@@ -258,6 +270,9 @@ impl BinlogSender<'_, '_> {
                 runtime::select(self.flush(), too_slow).await?;
             }
         };
+        if matches!(result, Err(RewriteError::SchemaPending)) {
+            return self.wait_for_schema(batch.start_of(entry)).await;
+        }
         let payload = result.map(|RepackOutput { payload, spill }| {
             if let Some(file) = spill {
                 (self.stream).spilled(SpillReader::new(file), batch.end_of(entry));
@@ -266,25 +281,5 @@ impl BinlogSender<'_, '_> {
         });
         let handled = (self.session).handle_payload(payload, batch, entry, self.stream);
         handled.map_err(|error| self.record_error(error))
-    }
-
-    /// Whether the client was sent the XA transaction that the next event commits or rolls back.
-    async fn was_xa_sent(&self, xid: &str) -> Result<bool, DumpError> {
-        let position = self.seek(self.reader.position()).await?;
-        // It was prepared before the log began. The client has it from elsewhere, or will complain.
-        let Some(xa) = position.executed.prepared.get(xid) else {
-            return Ok(true);
-        };
-        if self.session.filter().skipped_txns.contains(&xa.at) {
-            return Ok(false);
-        }
-        let mut earlier = self.subscription.earlier_filter(xa.at).await?;
-        let mut current = self.connection.core.matcher.borrow_mut();
-        let mut filter = SubscriptionFilter {
-            subscription: earlier.as_ref().map_or(self.session.filter().index, |_| 0),
-            matcher: earlier.as_mut().unwrap_or(&mut current),
-        };
-        let was_sent = filter.keeps(xa);
-        was_sent.map_err(|error| DumpError::Fatal(format!("stopped at {position}: {error}")))
     }
 }

@@ -19,8 +19,8 @@ use binlog::gtid_event::gtid_of;
 use binlog::position::LogOffset;
 use cdc::executed::PreparedXa;
 use cdc::filter::rewrite::{
-    EventRewriter, EventSink, FilteredPayload, RewriteError, RewriteOptions, RewriteStep,
-    SubscriptionFilter,
+    ColumnFilter, EventRewriter, EventSink, FilteredPayload, ReplicaColumnRules, RewriteError,
+    RewriteOptions, RewriteStep, SubscriptionFilter,
 };
 use cdc::filter::{Matcher, TableFilter};
 use cdc::protocol::mysql::framing::PacketSummary;
@@ -64,10 +64,17 @@ pub(super) struct DumpFilter {
     pub index: usize,
     /// Whether events pass through the rewriter.
     pub rewrites: bool,
+    pub columns: Option<ColumnFilter>,
     /// The earlier filter under which the client began its first transaction, until that ends.
-    pub first_txn: Option<Matcher>,
+    pub first_txn: Option<EarlierFilter>,
     /// The starts of the transactions that `binrelay step` has skipped.
     pub skipped_txns: Vec<LogOffset>,
+}
+
+/// A version of the subscription that an edit has replaced. It has index 0 in `matcher`.
+pub(super) struct EarlierFilter {
+    pub matcher: Matcher,
+    pub columns: Option<ColumnFilter>,
 }
 
 /// What the driver must do before it passes in the events that were not consumed.
@@ -81,6 +88,8 @@ pub(super) enum Need {
     XaLookup(String),
     /// Filter the compressed transaction that comes next, for [`DumpSession::handle_payload`].
     FilteredPayload(PayloadRequest),
+    /// Wait a moment, since a table's schema is still being read from the source.
+    Schema,
 }
 
 /// Everything that a filtered payload depends on.
@@ -88,6 +97,7 @@ pub(super) struct PayloadRequest {
     pub at: LogOffset,
     pub filter: Arc<TableFilter>,
     pub index: usize,
+    pub columns: Option<ReplicaColumnRules>,
     pub annotations: bool,
 }
 
@@ -379,7 +389,35 @@ impl DumpSession {
         stream: &mut EventStream<'_>,
     ) -> (usize, Result<Need, SessionError>) {
         let mut count = 0;
-        let need = self.send_events(batch, entries, &mut count, matcher, stream);
+        let (mut earlier, mut columns) = (self.filter.first_txn.take(), self.filter.columns.take());
+        let uses_earlier = earlier.is_some();
+        let (matcher, subscription, mut in_use) = match &mut earlier {
+            Some(it) => (&mut it.matcher, 0, it.columns.as_mut()),
+            None => (matcher, self.filter.index, columns.as_mut()),
+        };
+        if let Some(columns) = &mut in_use {
+            columns.at.file = self.file.number;
+            if self.client.replica_id.is_some() {
+                stream.allow_overrun(self.client.is_mariadb);
+            }
+        }
+        let mut filter = SubscriptionFilter {
+            matcher,
+            subscription,
+            columns: in_use,
+        };
+        let need = self.send_events(
+            (batch, entries),
+            &mut count,
+            (&mut filter, uses_earlier),
+            stream,
+        );
+        filter.columns.into_iter().for_each(ColumnFilter::end_batch);
+        let has_ended_txn = entries[..count]
+            .last()
+            .is_some_and(|it| it.txn_flags.ends_transaction());
+        (self.filter.first_txn, self.filter.columns) =
+            (earlier.filter(|_| !has_ended_txn), columns);
         let end = match entries.get(count) {
             Some(next) => batch.start_of(next),
             None => batch.end_of(&entries[count - 1]),
@@ -404,20 +442,14 @@ impl DumpSession {
     /// Counts the events that it consumes in `done`.
     fn send_events(
         &mut self,
-        batch: &Batch,
-        entries: &[BatchEntry],
+        (batch, entries): (&Batch, &[BatchEntry]),
         done: &mut usize,
-        matcher: &mut Matcher,
+        (filter, uses_earlier): (&mut SubscriptionFilter<'_>, bool),
         stream: &mut EventStream<'_>,
     ) -> Result<Need, SessionError> {
-        let mut earlier = self.filter.first_txn.take();
-        let uses_earlier = earlier.is_some();
-        let mut filter = SubscriptionFilter {
-            subscription: if uses_earlier { 0 } else { self.filter.index },
-            matcher: earlier.as_mut().unwrap_or(matcher),
-        };
-        let rewrites =
-            self.filter.rewrites && !(uses_earlier && filter.matcher.filter().is_unfiltered(0));
+        let was_unfiltered =
+            uses_earlier && filter.matcher.filter().is_unfiltered(0) && filter.columns.is_none();
+        let rewrites = self.filter.rewrites && !was_unfiltered;
         let sends_everything = !self.filter.rewrites && self.skipper.is_none();
         self.rewriter.begin_batch(batch);
         let mut need = Need::MoreEvents;
@@ -445,7 +477,7 @@ impl DumpSession {
                     if entry.kind != EventType::ANNOTATE_ROWS || self.client.wants_extras {
                         stream.original(batch, entry);
                     }
-                } else if let Some(first) = self.rewrite(batch, entry, &mut filter, stream)? {
+                } else if let Some(first) = self.rewrite(batch, entry, filter, stream)? {
                     need = first;
                     break;
                 }
@@ -463,7 +495,6 @@ impl DumpSession {
                 break;
             }
         }
-        self.filter.first_txn = earlier;
         Ok(need)
     }
 
@@ -521,6 +552,9 @@ impl DumpSession {
             true => self.rewriter.skipped_event(batch, entry, stream),
             false => self.rewriter.event(batch, entry, filter, stream),
         };
+        if matches!(step, Err(RewriteError::SchemaPending)) {
+            return Ok(Some(Need::Schema));
+        }
         match step.map_err(|cause| self.blocked_at(batch, entry, cause))? {
             RewriteStep::RecallXa(xid) => return Ok(Some(Need::XaLookup(xid))),
             RewriteStep::Repack => {
@@ -528,11 +562,14 @@ impl DumpSession {
                     at: self.file.at(batch.start_of(entry)),
                     filter: Arc::clone(filter.matcher.filter()),
                     index: filter.subscription,
+                    columns: filter.columns.as_ref().map(|it| it.rules.clone()),
                     annotations: self.client.wants_extras,
                 })));
             }
             RewriteStep::Realign
-                if self.client.counts_bytes && stream.received == Received::Nothing =>
+                if self.client.counts_bytes
+                    && stream.received == Received::Nothing
+                    && stream.needs_realignment(batch.end_of(entry)) =>
             {
                 stream.continue_file(&self.file, batch.end_of(entry));
             }

@@ -16,6 +16,8 @@ use crate::server::spill::SpillReader;
 
 /// Bounds the look-ahead for events that may not fit the buffer anyway.
 const LEADING_ROWS_MAX: usize = 64;
+/// Keeps an overrun position within 32 bits. Each realignment costs the replica a relay log file.
+const OVERRUN_MAX: u64 = 256 << 20;
 
 /// What a dump needs to know about a binlog file.
 pub(super) struct FileInfo {
@@ -56,6 +58,9 @@ pub(super) struct EventStream<'a> {
     has_checksums: bool,
     /// The offset that the client was last told, and the count of event bytes at that time.
     announced: (u64, u64),
+    /// Set once a replica may have been sent more bytes than the log has. It says whether that is
+    /// a MariaDB replica, which also moves up to each event's own position.
+    overrun: Option<bool>,
     scratch: Vec<u8>,
 }
 
@@ -68,6 +73,7 @@ impl<'a> EventStream<'a> {
             server_id,
             has_checksums,
             announced: (0, 0),
+            overrun: None,
             scratch: Vec::new(),
         }
     }
@@ -106,8 +112,33 @@ impl<'a> EventStream<'a> {
         self.announced.0 + (self.packets.event_bytes - self.announced.1)
     }
 
+    /// From now on, heartbeats follow the replica's own position if that is ahead. Only a replica
+    /// that resumes by GTID can take that.
+    pub(super) fn allow_overrun(&mut self, is_mariadb: bool) {
+        self.overrun = Some(is_mariadb);
+    }
+
+    /// Whether a replica that has got more bytes than the log has up to `offset` must be told so.
+    pub(super) fn needs_realignment(&self, offset: u64) -> bool {
+        self.overrun.is_none() || self.counted_offset() > offset + OVERRUN_MAX
+    }
+
+    /// Keeps [`EventStream::counted_offset`] from falling behind a MariaDB replica's position.
+    #[inline]
+    fn count_from(&mut self, end: impl FnOnce() -> u32) {
+        if self.overrun == Some(true) {
+            self.announced = (
+                self.counted_offset().max(end().into()),
+                self.packets.event_bytes,
+            );
+        }
+    }
+
     /// `offset` must not be behind the replica's own position, or the replica stops.
     pub(super) fn heartbeat(&mut self, file: &FileInfo, offset: u64, supports_v2: bool) {
+        let offset = self
+            .overrun
+            .map_or(offset, |_| offset.max(self.counted_offset()));
         // A 5.7 replica stops at a heartbeat between a ROTATE and the next file.
         if self.has_rotated {
             return;
@@ -173,6 +204,7 @@ impl<'a> EventStream<'a> {
     /// Adds an event from a spill file, in place of the one that ends at `end`.
     pub(super) fn spilled(&mut self, event: SpillReader, end: u64) {
         if self.is_new(event.remaining(), end as u32) {
+            self.count_from(|| end as u32);
             self.packets.push_spilled(event);
         }
     }
@@ -219,6 +251,7 @@ impl EventSink for EventStream<'_> {
     fn copy(&mut self, event: &[u8]) {
         let end = || Event::whole(event, false).map_or(0, |event| event.log_pos());
         if self.received == Received::Nothing || self.is_new(event.len(), end()) {
+            self.count_from(end);
             self.packets.push_event(event);
         }
     }

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use binlog::position::LogOffset;
+use cdc::filter::rewrite::{ColumnFilter, ReplicaColumnRules};
 use cdc::filter::{Matcher, TableFilter};
 
 use super::DumpError;
-use super::session::DumpFilter;
+use super::session::{DumpClient, DumpFilter, EarlierFilter};
 use crate::feed::{ReplicaSession, ResumePoint, STATE_WRITES};
 use crate::runtime;
 use crate::server::ServedSubscription;
@@ -25,15 +26,18 @@ impl ActiveSubscription {
     pub(super) async fn open(
         connection: &MySqlConnection,
         served: Arc<ServedSubscription>,
-        replica_id: Option<u32>,
+        client: DumpClient,
         position: &LogPosition,
         resume: ResumePoint,
     ) -> Result<(Self, DumpFilter), DumpError> {
         let is_filtered = check_chained_relay(connection, &served)?;
+        check_resumable(&served, client, resume == ResumePoint::Inside)?;
         let (stored, at) = (Arc::clone(&served.stored), position.log_offset());
         let prepared = position.executed.prepared.clone();
         let record = move || {
-            let replica = replica_id.map(|server_id| stored.begin_session(server_id, at, resume));
+            let replica = client
+                .replica_id
+                .map(|server_id| stored.begin_session(server_id, at, resume));
             let replica = replica.transpose()?;
             let is_earlier = |at| replica.is_some_and(|it| stored.earlier_rules(it, at).is_some());
             let has_earlier_xa = prepared.values().any(|xa| is_earlier(xa.at));
@@ -49,7 +53,10 @@ impl ActiveSubscription {
         }
         let active = Self { served, replica };
         let first_txn = active.earlier_filter(at).await?;
+        let (changes, schemas) = (&active.served.changes, &active.served.source.schemas);
+        let columns = ReplicaColumnRules::new(changes.columns.clone(), changes, schemas);
         let filter = DumpFilter {
+            columns: columns.map(|it| ColumnFilter::new(it, Some(&connection.core.split_cache))),
             index: active.served.index,
             // If an earlier filter emptied an XA transaction, its commit must be emptied too.
             rewrites: is_filtered || has_earlier_xa || first_txn.is_some(),
@@ -60,21 +67,34 @@ impl ActiveSubscription {
     }
 
     /// The filter that the replica must get the transaction at `at` with, unless that is the
-    /// current one. The subscription has index 0 in it.
-    pub(super) async fn earlier_filter(&self, at: LogOffset) -> Result<Option<Matcher>, DumpError> {
+    /// current one.
+    pub(super) async fn earlier_filter(
+        &self,
+        at: LogOffset,
+    ) -> Result<Option<EarlierFilter>, DumpError> {
         let (stored, Some(replica)) = (Arc::clone(&self.served.stored), self.replica) else {
             return Ok(None);
         };
+        let served = Arc::clone(&self.served);
         let compile = move || {
-            let rules = stored.earlier_rules(replica, at);
-            rules.map(|rules| TableFilter::compile(&[rules]))
+            stored.earlier_rules(replica, at).map(|rules| {
+                let columns = served.changes.columns.with_texts(&rules.columns)?;
+                let tables = TableFilter::compile(&[rules.tables]).map_err(|it| it.to_string())?;
+                Ok::<_, String>((
+                    tables,
+                    ReplicaColumnRules::new(columns, &served.changes, &served.source.schemas),
+                ))
+            })
         };
         let filter = (runtime::spawn_blocking(compile).await.transpose()).map_err(|error| {
             DumpError::Fatal(format!(
                 "the filter that began this transaction is not valid: {error}"
             ))
         })?;
-        Ok(filter.map(|filter| Matcher::new(Arc::new(filter))))
+        Ok(filter.map(|(tables, columns)| EarlierFilter {
+            matcher: Matcher::new(Arc::new(tables)),
+            columns: columns.map(|it| ColumnFilter::new(it, None)),
+        }))
     }
 
     /// Records how far a replica was served.
@@ -90,13 +110,37 @@ impl ActiveSubscription {
     }
 }
 
+/// Rewritten rows have other lengths than the log's, so no offset inside a transaction says what a
+/// client has of it. A replica asks for such an offset whenever it is cut off.
+pub(super) fn check_resumable(
+    subscription: &ServedSubscription,
+    client: DumpClient,
+    starts_inside: bool,
+) -> Result<(), DumpError> {
+    let remedy = match client.replica_id {
+        Some(_) if !client.by_gtid => {
+            "replicate by GTID, with SOURCE_AUTO_POSITION = 1 or MASTER_USE_GTID = slave_pos"
+        }
+        _ if starts_inside => "start where a transaction does, or use GTIDs",
+        _ => return Ok(()),
+    };
+    subscription.changes.columns.first_key().map_or(Ok(()), |key| {
+        Err(DumpError::Fatal(format!(
+            "subscription {} has `{key}`, which rewrites rows, so a client cannot resume inside a transaction by \
+             file and position; {remedy}",
+            subscription.name
+        )))
+    })
+}
+
 /// Returns whether the subscription is filtered, or an error if so and the client is a relay.
 pub(super) fn check_chained_relay(
     connection: &MySqlConnection,
     subscription: &ServedSubscription,
 ) -> Result<bool, DumpError> {
     let matcher = connection.core.matcher.borrow();
-    let is_filtered = !matcher.filter().is_unfiltered(subscription.index);
+    let is_filtered = !matcher.filter().is_unfiltered(subscription.index)
+        || !subscription.changes.columns.is_empty();
     if is_filtered && connection.program == "binrelay" {
         return Err(DumpError::Fatal(
             "a relay stores its source's files whole, so it cannot follow a filtered \

@@ -1,6 +1,7 @@
 //! Turns the events of a committed transaction into the changes that a subscription wants.
 
 mod plain;
+mod rewritten;
 mod rows;
 mod snapshot;
 mod statements;
@@ -94,6 +95,8 @@ pub(super) struct ChangeDecoder {
     tables: MappedTables,
     plan: SnapshotPlan,
     block: RowBlock,
+    /// Fills `block` for a table with masks or conditions.
+    rewritten: rewritten::RewrittenRows,
     delivery: TxnDelivery,
     transaction: TxnInfo,
     /// BEGIN's default database, if statement text has to be filtered.
@@ -114,6 +117,7 @@ impl ChangeDecoder {
             tables: MappedTables::default(),
             plan: SnapshotPlan::default(),
             block: RowBlock::new(limits::get()),
+            rewritten: rewritten::RewrittenRows::new(),
             delivery: TxnDelivery::default(),
             transaction: TxnInfo::default(),
             database: Vec::new(),
@@ -197,6 +201,7 @@ impl ChangeDecoder {
     /// Releases the transaction, and returns whether it had two phases.
     pub(super) fn finish(&mut self) -> bool {
         self.block.close();
+        self.rewritten.close();
         std::mem::take(&mut self.delivery).is_two_phase
     }
 
@@ -226,6 +231,7 @@ impl ChangeDecoder {
                 copy_state: self.delivery.copy_state,
                 marks,
                 block: &self.block,
+                numbers: &self.rewritten.numbers,
                 tables: &self.tables,
                 table,
             }),

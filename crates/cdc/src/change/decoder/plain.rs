@@ -82,7 +82,7 @@ impl ChangeDecoder {
             let (table, operation) = (tables.find(table_id)?, Operation::of(event));
             let is_skipped = !rules.skip.is_empty()
                 && (CanalEventType::from(operation).skipped_by()).is_some_and(|it| rules.skips(it));
-            if is_skipped && format.version.is_mariadb() {
+            if is_skipped && (format.version.is_mariadb() || rules.columns.has_conditions()) {
                 return None;
             }
             if tables.get(table).passes() && !is_skipped {
@@ -90,7 +90,10 @@ impl ChangeDecoder {
                 let status =
                     tables.resolve(table, LogOffset { offset, ..at }, &config.schemas, rules);
                 let layout = match status {
-                    Ok(LayoutStatus::Ready) => tables.get(table).layout()?,
+                    Ok(LayoutStatus::Ready) => tables
+                        .get(table)
+                        .layout()
+                        .filter(|it| it.row_rules.is_none())?,
                     _ => return None,
                 };
                 (block.open(batch.bytes(), event, format, layout.cell_sizes.len())).ok()?;
@@ -109,6 +112,7 @@ impl ChangeDecoder {
                     copy_state: CopyState::Complete,
                     marks: ChunkMarks::default(),
                     block,
+                    numbers: &[],
                     tables,
                     table,
                 };

@@ -1,7 +1,7 @@
 //! Decodes and filters a rows event, block by block.
 
 use binlog::rows::{Cell, Operation, RowBlock};
-use binlog::table::RowsHeader;
+use binlog::table::{RowsHeader, full_name};
 
 use super::{ChangeDecoder, CurrentEvent, PendingBody, PendingChange, StopCause};
 use crate::change::layout::TableLayout;
@@ -33,9 +33,9 @@ impl ChangeDecoder {
             {
                 return Ok(true);
             }
-            // A MariaDB update may turn out to be a delete. Other events can be filtered undecoded.
+            // An update may turn out to be something else. Other events can be filtered undecoded.
             let operation = Operation::of(event);
-            let may_differ = operation == Operation::Update && batch.format().version.is_mariadb();
+            let may_differ = operation == Operation::Update && self.may_change_operations(current);
             if !may_differ && !self.takes_rows(current, table, operation)? {
                 return Ok(true);
             }
@@ -52,8 +52,13 @@ impl ChangeDecoder {
         let Some(layout) = self.tables.get(table).layout() else {
             return Ok(true);
         };
-        let (block, delivery) = (&mut self.block, &mut self.delivery);
+        let delivery = &mut self.delivery;
         if !delivery.in_rows {
+            self.rewritten.restart();
+            let block = match layout.row_rules {
+                Some(_) => &mut self.rewritten.logged,
+                None => &mut self.block,
+            };
             block.open(
                 batch.bytes(),
                 event,
@@ -71,23 +76,40 @@ impl ChangeDecoder {
                 behind -= block.row_count;
             }
         }
-        block.advance(
-            &layout.cell_sizes,
+        let (block, rows_max) = (
+            &mut self.block,
             if layout.is_versioned() { 1 } else { usize::MAX },
-        )?;
-        delivery.in_rows = block.has_more();
+        );
+        let covered;
+        (covered, delivery.in_rows) = match &layout.row_rules {
+            None => {
+                self.rewritten.numbers.clear();
+                block.advance(&layout.cell_sizes, rows_max)?;
+                (
+                    block.first_row..block.first_row + block.row_count as u32,
+                    block.has_more(),
+                )
+            }
+            Some(rules) => {
+                let covered = self
+                    .rewritten
+                    .advance(block, (rules, rows_max), batch.format());
+                let about = |cause| format!("{}: {cause}", full_name(&layout.table.name));
+                (covered.map_err(about)?, self.rewritten.has_more())
+            }
+        };
         let history =
             (self.config.needs.is_mirror && block.row_count > 0).then_some(block.operation);
         let Some(operation) = visible_operation(layout, block).or(history) else {
             return Ok(true);
         };
-        if batch.format().version.is_mariadb() && !self.takes_rows(current, table, operation)? {
+        if self.may_change_operations(current) && !self.takes_rows(current, table, operation)? {
             return Ok(true);
         }
         if self.block.has_json_diff_only && !self.config.needs.json_edits {
             self.report_json_diff_only(table)?;
         }
-        let start = self.token(self.delivery.event, self.block.first_row);
+        let start = self.token(self.delivery.event, covered.start);
         let table_id = header.table_id;
         let marks = self.transaction.snapshot.map(|it| {
             let is_last = current.entry.txn_flags.ends_statement() && !self.delivery.in_rows;
@@ -105,10 +127,17 @@ impl ChangeDecoder {
             },
         );
         if self.delivery.in_rows {
-            item.token = self.token(start.event, start.row + self.block.row_count as u32);
+            item.token = self.token(start.event, covered.end);
         }
         self.deliver_rows(current, item)?;
         Ok(true)
+    }
+
+    /// MariaDB logs a delete from a system-versioned table as an update, and an update may cross a
+    /// row condition.
+    #[inline]
+    fn may_change_operations(&self, current: CurrentEvent<'_>) -> bool {
+        current.source.batch.format().version.is_mariadb() || self.rules().columns.has_conditions()
     }
 
     #[inline]

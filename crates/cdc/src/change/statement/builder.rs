@@ -16,6 +16,7 @@ use crate::change::StreamConfig;
 use crate::change::tables::has_column_rules;
 use crate::change::text::charset;
 use crate::filter::MatchError;
+use crate::filter::rows::{RowsConsumer, check_ddl};
 use crate::filter::statement::{NameFilter, StatementMatch, match_statement, rows_query_passes};
 use crate::limits;
 use crate::schema::Effect;
@@ -176,6 +177,23 @@ impl StatementBuilder<'_> {
                 self.check_data(statement, entry)?;
             }
             _ => {}
+        }
+        if matches!(entry.role, StatementRole::Table | StatementRole::Index) {
+            let (rules, place) = (&self.config.rules.columns, (&self.config.schemas, self.at));
+            for name in statement
+                .written()
+                .into_iter()
+                .filter(|_| !rules.is_empty())
+            {
+                if self
+                    .config
+                    .tables
+                    .passes(&name.database, &name.name)
+                    .map_err(|it| it.to_string())?
+                {
+                    check_ddl(rules, place, &name.into(), RowsConsumer::Changes)?;
+                }
+            }
         }
         Ok(true)
     }
@@ -381,7 +399,7 @@ impl StatementBuilder<'_> {
             if !self.is_fully_visible(table).map_err(|it| it.to_string())? {
                 return Err(needs_rows(
                     entry,
-                    "its text uses excluded tables or columns",
+                    "its text uses excluded tables or columns, or tables with masks or row conditions",
                 ));
             }
         }

@@ -51,10 +51,7 @@ impl ReplayContext {
         let database = String::from_utf8_lossy(query.database);
         for (matcher, index) in tables.filters() {
             let subscription = *index;
-            let mut filter = SubscriptionFilter {
-                matcher,
-                subscription,
-            };
+            let mut filter = SubscriptionFilter::new(matcher, subscription);
             match filter.statement_verdict(&text, &database, query.dialect(format)) {
                 StatementVerdict::Keep => {}
                 StatementVerdict::Drop => return Ok(None),

@@ -1,4 +1,4 @@
-//! Converts text from any of the servers' character sets to UTF-8, as the servers do.
+//! Converts text between UTF-8 and the servers' character sets, as the servers do.
 //!
 //! A code that stands for no character becomes U+FFFD.
 
@@ -16,6 +16,83 @@ pub fn decode(bytes: &[u8], charset: Charset) -> String {
     let mut out = Vec::with_capacity(bytes.len());
     put_text(&mut out, bytes, charset, &escape::VERBATIM);
     String::from_utf8(out).unwrap_or_default()
+}
+
+/// The reverse of [`decode`]. `None` if the character set lacks one of the characters.
+pub(crate) fn encode(text: &str, charset: Charset) -> Option<Vec<u8>> {
+    use Charset::*;
+    let is_in_bmp = text.chars().all(|it| it <= '\u{ffff}');
+    let bytes = match charset {
+        Utf8mb3 | Ucs2 if !is_in_bmp => return None,
+        Utf8mb3 | Utf8mb4 | Binary => return Some(text.into()),
+        Ucs2 | Utf16 => text.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+        Utf16le => text.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+        Utf32 => text
+            .chars()
+            .flat_map(|it| u32::from(it).to_be_bytes())
+            .collect(),
+        _ => (charset.name_encoding()).map_or(text.into(), |it| it.encode(text).0.into_owned()),
+    };
+    Some(bytes).filter(|it| decode(it, charset) == text)
+}
+
+/// Whether an ASCII character takes more than one byte.
+pub(crate) fn is_wide(charset: Charset) -> bool {
+    matches!(
+        charset,
+        Charset::Ucs2 | Charset::Utf16 | Charset::Utf16le | Charset::Utf32
+    )
+}
+
+#[inline]
+pub(crate) fn put_ascii(out: &mut Vec<u8>, ascii: &[u8], charset: Charset) {
+    match is_wide(charset) {
+        true => out.extend(encode(&String::from_utf8_lossy(ascii), charset).unwrap_or_default()),
+        false => out.extend_from_slice(ascii),
+    }
+}
+
+/// The length of the first character of `bytes`, which must not be empty.
+#[inline]
+fn char_len(bytes: &[u8], charset: Charset) -> usize {
+    use Charset::*;
+    let len = match (charset, bytes) {
+        (Utf8mb3 | Utf8mb4, [lead, ..]) => lead.leading_ones().clamp(1, 4) as usize,
+        (Utf32, _) | (Utf16, [0xD8..=0xDB, ..]) | (Utf16le, [_, 0xD8..=0xDB, ..]) => 4,
+        (Ujis | Eucjpms, [0x8F, _, _, ..]) => 3,
+        (Ucs2 | Utf16 | Utf16le, _) | (Ujis | Eucjpms | Gb2312, [0x80..=0xFF, _, ..]) => 2,
+        _ => charset.char_len(bytes),
+    };
+    len.min(bytes.len())
+}
+
+/// Where each character starts.
+fn char_starts(bytes: &[u8], charset: Charset) -> impl Iterator<Item = usize> {
+    let next = move |&at: &usize| (at < bytes.len()).then(|| at + char_len(&bytes[at..], charset));
+    std::iter::successors(Some(0), next).take_while(|&at| at < bytes.len())
+}
+
+/// As SQL's LEFT.
+pub(crate) fn first_chars(bytes: &[u8], charset: Charset, count: usize) -> &[u8] {
+    &bytes[..char_starts(bytes, charset)
+        .nth(count)
+        .unwrap_or(bytes.len())]
+}
+
+/// As SQL's RIGHT.
+pub(crate) fn last_chars(bytes: &[u8], charset: Charset, count: usize) -> &[u8] {
+    let start = match (count, charset) {
+        (0, _) => Some(bytes.len()),
+        (_, Charset::Utf8mb3 | Charset::Utf8mb4) => (0..bytes.len())
+            .rev()
+            .filter(|&at| bytes[at] & 0xC0 != 0x80)
+            .nth(count - 1),
+        _ => {
+            let surplus = char_starts(bytes, charset).count().saturating_sub(count);
+            char_starts(bytes, charset).nth(surplus)
+        }
+    };
+    &bytes[start.unwrap_or(0)..]
 }
 
 #[inline(always)]
@@ -90,11 +167,7 @@ fn convert_multi_byte(
 ) {
     let (mut done, mut at) = (0, 0);
     while at < bytes.len() && !overrides::of(charset).is_empty() {
-        let len = match (charset, &bytes[at..]) {
-            (Charset::Ujis | Charset::Eucjpms, [0x8F, _, _, ..]) => 3,
-            (Charset::Ujis | Charset::Eucjpms | Charset::Gb2312, [0x80..=0xFF, _, ..]) => 2,
-            (_, rest) => charset.char_len(rest),
-        };
+        let len = char_len(&bytes[at..], charset);
         let code = (bytes[at..at + len].iter()).fold(0, |code, &byte| code << 8 | u32::from(byte));
         if let Some(character) = code_override(charset, code) {
             put_standard(out, &bytes[done..at], encoding, escapes);

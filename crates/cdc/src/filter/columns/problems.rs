@@ -5,7 +5,7 @@ use std::sync::Arc;
 use binlog::position::LogOffset;
 use binlog::table::TableName;
 
-use super::{ColumnList, ColumnRule, ColumnRules, TableColumnRules, keys_of, names_of};
+use super::{ColumnList, ColumnRule, ColumnRules, RuleAction, TableColumnRules, keys_of, names_of};
 use crate::schema::table::{ColumnSchema, TableSchema};
 use crate::schema::{NOW, SchemaHistory};
 
@@ -28,7 +28,7 @@ impl ColumnRules {
             return Vec::new();
         }
         let names = schemas.names_at(at);
-        let mut searches: Vec<_> = self.0.iter().map(RuleSearch::new).collect();
+        let mut searches: Vec<_> = self.rules.iter().map(RuleSearch::new).collect();
         for table in seen {
             searches.iter_mut().for_each(|search| search.visit(&table));
         }
@@ -55,7 +55,7 @@ impl ColumnRules {
         is_delivered: impl Fn(&TableName) -> bool,
     ) -> impl Iterator<Item = &'n TableName> {
         let has_list = |name: &TableName| {
-            self.0
+            self.rules
                 .iter()
                 .any(|it| it.list.pattern.is_none() && it.names(name))
         };
@@ -118,6 +118,9 @@ impl<'a> RuleSearch<'a> {
                 Some((_, near)) => {
                     format!("did you mean `{near}`? The stream stops before its rows")
                 }
+                None if matches!(self.rule.action, RuleAction::Mask(_) | RuleAction::Rows(..)) => {
+                    "correct or remove it. The stream stops before its rows".into()
+                }
                 None => "correct or remove it".into(),
             };
             format!("{key} names `{listed}`, and {tables} has no such column; {remedy}")
@@ -131,7 +134,7 @@ impl TableColumnRules<'_> {
     pub fn misspelling(&self, schemas: &SchemaHistory, at: LogOffset) -> Option<String> {
         for (rule, listed) in self.missing() {
             let mut near = unlisted(&rule.list, self.table).filter(|column| {
-                is_near(listed, &column.name) && (rule.includes || self.passes(column))
+                is_near(listed, &column.name) && (rule.includes() || self.passes(column))
             });
             // A name that another table has is not a typo, unless it differs only in punctuation.
             let is_suspect = |column: &&ColumnSchema| {
@@ -142,6 +145,12 @@ impl TableColumnRules<'_> {
                 return Some(format!(
                     "{key} names `{listed}`, and the table has no such column but has `{name}`; \
                      correct the rule, or remove that name from it"
+                ));
+            }
+            if matches!(rule.action, RuleAction::Mask(_)) && !exists(rule, listed, schemas, at) {
+                return Some(format!(
+                    "masks names `{listed}`, and {} has no such column; correct the rule",
+                    rule.list.tables
                 ));
             }
         }
@@ -170,12 +179,14 @@ impl TableColumnRules<'_> {
 
     fn explain(&self, column: &ColumnSchema) -> Option<String> {
         let (name, keys) = (&column.name, keys_of(self.table));
-        self.rules.iter().find_map(|rule| match (rule.includes, column.former_names.first()) {
+        self.rules.iter().find_map(|rule| match (rule.includes(), column.former_names.first()) {
             (true, Some(former)) if rule.list.has(name) => Some(format!(
                 "`{name}` stays excluded, as it was when it was called `{former}`; \
                  add that name to include_columns to receive it"
             )),
-            (true, _) => None,
+            _ if !rule.hides() => None,
+            _ if matches!(rule.action, RuleAction::Mask(_)) => (self.reads_excluded(&rule.list, column))
+                .then(|| format!("`{name}` is excluded, since it may be computed from a masked column; give it a mask to receive it")),
             _ if !self.excludes(&rule.list, column) => (self.reads_excluded(&rule.list, column))
                 .then(|| format!("`{name}` is excluded, since it may be computed from an excluded column")),
             _ if self.table.is_from_query && !keys.iter().any(|it| rule.list.matches(it)) => Some(format!(
@@ -189,7 +200,9 @@ impl TableColumnRules<'_> {
 
     /// The listed names that the table neither has nor will get.
     fn missing(&self) -> impl Iterator<Item = (&ColumnRule, &String)> {
+        // Compiling a condition reports what it lacks.
         let listed = (self.rules.iter())
+            .filter(|rule| !matches!(rule.action, RuleAction::Rows(..)))
             .flat_map(|&rule| rule.list.columns.iter().map(move |it| (rule, it)));
         listed.filter(|(_, listed)| {
             let mut versions = [self.table].into_iter().chain(&self.later.table);

@@ -1,12 +1,15 @@
-//! Filters binlog events by table, and repairs what dropping them breaks.
+//! Filters binlog events by table, column and row, and repairs what dropping them breaks.
 //!
 //! Every transaction keeps its GTID, even if it becomes empty. The same transaction and filter
 //! always give the same events, because replicas resume by counting them.
 
+mod columns;
 mod output;
 mod payload;
+mod rewritten_rows;
 mod rows;
 mod skip;
+mod split_cache;
 mod statement;
 #[cfg(test)]
 mod tests;
@@ -18,9 +21,11 @@ use binlog::batch::{Batch, BatchEntry};
 use binlog::build::EventHeader;
 use binlog::event::{EventType, flag};
 use binlog::gtid_event::MariaGtidEvent;
+pub use columns::{ColumnFilter, ReplicaColumnRules};
 pub use output::EventSink;
 use output::{HeldEvents, TxnOutput};
 pub use payload::{FilteredPayload, repack};
+pub use split_cache::SplitCache;
 
 use super::MatchError;
 use super::statement::NameFilter;
@@ -60,6 +65,9 @@ pub enum RewriteStep {
 pub enum RewriteError {
     #[error("{0}")]
     Undecidable(String),
+    /// Not a failure: pass the event again later.
+    #[error("its table's schema is still being read from the source")]
+    SchemaPending,
     #[error(transparent)]
     Match(#[from] MatchError),
     #[error("{0}; read past it with an unfiltered subscription")]
@@ -67,7 +75,7 @@ pub enum RewriteError {
 }
 
 impl SubscriptionFilter<'_> {
-    /// Whether any of a prepared XA transaction was sent.
+    /// Whether any of a prepared XA transaction was sent, if there are no column rules.
     pub fn keeps(&mut self, xa: &PreparedXa) -> Result<bool, MatchError> {
         let mut kept = xa.has_unknown_tables;
         for name in &xa.tables {
@@ -83,8 +91,12 @@ pub struct EventRewriter {
     options: RewriteOptions,
     output: TxnOutput,
     transaction: RewrittenTxn,
-    /// For each table of the current batch, whether it passes. Filled on first use.
-    verdicts: Vec<Option<bool>>,
+    /// For each table of the current batch. Filled on first use.
+    verdicts: Vec<Option<TableVerdict>>,
+    /// The offset of the next DDL that may change them.
+    verdicts_end: u64,
+    /// Whether the filter has row conditions, as of the last verdict.
+    keeps_maps: bool,
     /// For each XA transaction that is prepared, whether any of it was sent.
     prepared: HashMap<String, bool>,
     /// The last default database seen, and whether any table of it could pass.
@@ -93,6 +105,14 @@ pub struct EventRewriter {
     repacked: Option<FilteredPayload>,
     /// How many bytes it has decompressed. The driver counts them as work, and resets this.
     pub decompressed_len: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum TableVerdict {
+    Excluded,
+    Whole,
+    /// It passes, and has column lists, masks or row conditions.
+    HasRules,
 }
 
 #[derive(Default)]
@@ -121,11 +141,17 @@ impl EventRewriter {
     pub fn begin_batch(&mut self, batch: &Batch) {
         self.verdicts.clear();
         self.verdicts.resize(batch.tables().len(), None);
+        self.verdicts_end = u64::MAX;
         self.database.0.clear();
     }
 
     pub fn recall_xa(&mut self, xid: String, kept: bool) {
         self.prepared.insert(xid, kept);
+    }
+
+    /// Whether any of a prepared XA transaction was sent, if it has seen the prepare.
+    pub fn has_sent_xa(&self, xid: &str) -> Option<bool> {
+        self.prepared.get(xid).copied()
     }
 
     /// Sends what the subscription receives of one event, or holds it back for a later one.
@@ -140,6 +166,12 @@ impl EventRewriter {
         if entry.txn_flags.starts_transaction() {
             self.transaction.restart(batch.start_of(entry));
             self.output.sent = 0;
+        }
+        if let Some(columns) = &mut filter.columns {
+            columns.at.offset = batch.start_of(entry);
+            if columns.at.offset >= self.verdicts_end {
+                self.begin_batch(batch);
+            }
         }
         if entry.kind == EventType::TRANSACTION_PAYLOAD {
             if !self.payload(batch, entry, filter, sink)? {

@@ -107,6 +107,10 @@ impl HeldEvents {
         self.0.is_empty()
     }
 
+    pub(super) fn copy_from(&mut self, other: &Self) {
+        self.0.clone_from(&other.0);
+    }
+
     pub(super) fn first(&self, has_checksum: bool) -> Option<Event<'_>> {
         Event::first(&self.0, has_checksum).ok().flatten()
     }

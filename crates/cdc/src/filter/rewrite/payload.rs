@@ -10,6 +10,7 @@ use binlog::DecodeError;
 use binlog::batch::{Batch, BatchEntry};
 use binlog::build::EventHeader;
 use binlog::compressed::{self, TransactionPayload};
+use binlog::event::EventType;
 use bytes::Bytes;
 
 use super::{EventRewriter, EventSink, RewriteError, RewriteOptions, SubscriptionFilter};
@@ -133,7 +134,8 @@ fn repack_at(
             let frame = (writer.to.and_then(zstd::Encoder::finish))
                 .map_err(|error| DecodeError::Compression(error.to_string()))?;
             rebuilt = compressed::payload_event(EventHeader::of(event), frame, writer.len);
-            if rebuilt.len() <= event.len() {
+            // Masked rows need not fit, since their replicas do not resume by position.
+            if rebuilt.len() <= event.len() || filter.columns.is_some() {
                 break;
             }
         }
@@ -172,6 +174,26 @@ fn filter_inner(
 }
 
 impl EventRewriter {
+    /// Passes an event only to learn about XA transactions, for [`EventRewriter::has_sent_xa`].
+    pub fn rehearse(
+        &mut self,
+        batch: &Batch,
+        entry: &BatchEntry,
+        filter: &mut SubscriptionFilter<'_>,
+    ) -> Result<(), RewriteError> {
+        let mut sink = EventWriter::new(Ok(io::sink()));
+        if entry.kind != EventType::TRANSACTION_PAYLOAD {
+            return self.event(batch, entry, filter, &mut sink).map(drop);
+        }
+        filter
+            .columns
+            .iter_mut()
+            .for_each(|it| it.at.offset = batch.start_of(entry));
+        let (inner, _) = filter_inner(batch, entry, filter, self.options, &mut sink)?;
+        self.prepared.extend(inner.prepared);
+        Ok(())
+    }
+
     /// Answers [`super::RewriteStep::Repack`].
     pub fn supply(&mut self, repacked: FilteredPayload) {
         self.repacked = Some(repacked);
@@ -190,7 +212,8 @@ impl EventRewriter {
         };
         self.decompressed_len += len;
         let repacked = repack_at(&LEVELS[..1], batch, entry, filter, self.options)?;
-        let fits = repacked.event().is_none_or(|it| it.len() <= event.len());
+        let fits =
+            filter.columns.is_some() || repacked.event().is_none_or(|it| it.len() <= event.len());
         Ok(fits.then_some(repacked))
     }
 

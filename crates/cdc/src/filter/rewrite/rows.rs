@@ -9,8 +9,11 @@ use binlog::plain::PlainTransaction;
 use binlog::query::{default_dialect, statement_text};
 use binlog::table::{RowsHeader, TableName};
 
+use super::columns::TableRows;
 use super::output::{HELD_LEN_MAX, HeldEvents};
-use super::{EventRewriter, EventSink, RewriteError, RewriteOptions, SubscriptionFilter};
+use super::{
+    EventRewriter, EventSink, RewriteError, RewriteOptions, SubscriptionFilter, TableVerdict,
+};
 use crate::filter::statement::{NameFilter, rows_query_passes};
 
 /// The most bytes that are passed to [`EventSink::originals`] at once.
@@ -29,7 +32,12 @@ pub(super) struct RewrittenStatement {
     /// The tables that it maps, while `holds_text`.
     tables: Vec<Arc<TableName>>,
     /// Whether the replica has received a table map of it, and so must receive its end.
-    mapped_any: bool,
+    pub mapped_any: bool,
+    pub has_sent_rows: bool,
+    /// Whether it maps a table that has rules.
+    has_rules: bool,
+    /// With row conditions, its table maps that pass.
+    maps: HeldEvents,
 }
 
 impl RewrittenStatement {
@@ -37,7 +45,19 @@ impl RewrittenStatement {
     pub(super) fn clear(&mut self) {
         self.held.clear();
         self.tables.clear();
-        (self.holds_text, self.mapped_any) = (false, false);
+        self.maps.clear();
+        (
+            self.holds_text,
+            self.mapped_any,
+            self.has_sent_rows,
+            self.has_rules,
+        ) = Default::default();
+    }
+
+    /// The replica has been sent its end, so further rows need the table maps again.
+    pub(super) fn begin_again(&mut self) {
+        self.held.copy_from(&self.maps);
+        (self.mapped_any, self.has_sent_rows) = (false, false);
     }
 
     /// Holds the statement's SQL. It is only informational, so it is dropped if it is too long to
@@ -74,6 +94,13 @@ impl RewrittenStatement {
                 UNQUALIFIED => {
                     Ok((self.tables.iter()).any(|it| it.table.eq_ignore_ascii_case(&name.name)))
                 }
+                _ if filter
+                    .columns
+                    .as_ref()
+                    .is_some_and(|it| it.hides_values_of(&name.into())) =>
+                {
+                    Ok(false)
+                }
                 database => filter.passes(database, &name.name),
             },
         )?)
@@ -90,11 +117,12 @@ impl EventRewriter {
         entries: &[BatchEntry],
         sink: &mut impl EventSink,
     ) -> usize {
-        let limit = entries.first().map_or(0, |it| batch.start_of(it)) + RUN_LEN_MAX;
+        let limit = (entries.first().map_or(0, |it| batch.start_of(it)) + RUN_LEN_MAX)
+            .min(self.verdicts_end);
         let passes = |entry: &BatchEntry| {
             entry
                 .table()
-                .is_some_and(|it| self.verdicts[it] == Some(true))
+                .is_some_and(|it| self.verdicts[it] == Some(TableVerdict::Whole))
         };
         let (known_database, may_pass) = &self.database;
         match PlainTransaction::find(batch, entries, passes) {
@@ -126,16 +154,25 @@ impl EventRewriter {
         let is_plain = transaction.begun
             && transaction.opening.is_empty()
             && statement.held.is_empty()
-            && statement.tables.is_empty();
+            && statement.tables.is_empty()
+            && statement.maps.is_empty()
+            && !statement.has_rules;
         let Some(first) = entries.first().filter(|_| is_plain) else {
             return 0;
         };
-        let limit = batch.start_of(first) + RUN_LEN_MAX;
+        let limit = (batch.start_of(first) + RUN_LEN_MAX).min(self.verdicts_end);
         let (mut count, mut unsent, mut mapped_any) = (0, 0, statement.mapped_any);
         for entry in entries {
-            let Some(passes) = entry.table().and_then(|table| self.verdicts[table]) else {
-                break;
+            let passes = match entry.table().and_then(|table| self.verdicts[table]) {
+                Some(TableVerdict::Whole) => true,
+                Some(TableVerdict::Excluded) => false,
+                Some(TableVerdict::HasRules) | None => break,
             };
+            // The maps of a statement on several tables may have to be sent again.
+            let is_only_map = || entries.get(count + 1).is_some_and(|it| it.kind.is_rows());
+            if self.keeps_maps && entry.kind == EventType::TABLE_MAP && !is_only_map() {
+                break;
+            }
             let txn_flags = entry.txn_flags;
             if txn_flags.starts_transaction()
                 || txn_flags.ends_transaction()
@@ -160,17 +197,34 @@ impl EventRewriter {
     }
 
     #[inline]
-    fn table_passes(
+    fn table_verdict(
         &mut self,
         batch: &Batch,
         table: usize,
         filter: &mut SubscriptionFilter<'_>,
-    ) -> Result<bool, RewriteError> {
-        if let Some(passes) = self.verdicts[table] {
-            return Ok(passes);
+    ) -> Result<TableVerdict, RewriteError> {
+        if let Some(verdict) = self.verdicts[table] {
+            return Ok(verdict);
         }
         let name = &batch.tables()[table];
-        Ok(*self.verdicts[table].insert(filter.passes(&name.database, &name.table)?))
+        let verdict = match (
+            filter.passes(&name.database, &name.table)?,
+            &mut filter.columns,
+        ) {
+            (false, _) => TableVerdict::Excluded,
+            (true, None) => TableVerdict::Whole,
+            (true, Some(columns)) => {
+                let (has_rules, end) = columns.has_rules(name);
+                (self.verdicts_end, self.keeps_maps) =
+                    (self.verdicts_end.min(end), columns.has_conditions);
+                if has_rules {
+                    TableVerdict::HasRules
+                } else {
+                    TableVerdict::Whole
+                }
+            }
+        };
+        Ok(*self.verdicts[table].insert(verdict))
     }
 
     #[inline]
@@ -184,12 +238,28 @@ impl EventRewriter {
         let Some(table) = entry.table() else {
             return Ok(());
         };
-        let passes = self.table_passes(batch, table, filter)?;
+        let verdict = self.table_verdict(batch, table, filter)?;
         let transaction = &mut self.transaction;
         let statement = &mut transaction.statement;
-        if !passes {
+        if verdict != TableVerdict::Whole {
             statement.drop_text();
-        } else if transaction.begun && statement.held.is_empty() {
+        }
+        if verdict != TableVerdict::Excluded && self.keeps_maps {
+            statement.maps.push(batch.event(entry))?;
+        }
+        if let (TableVerdict::HasRules, Some(columns)) = (verdict, &mut filter.columns) {
+            columns.map(
+                batch,
+                entry,
+                !std::mem::replace(&mut statement.has_rules, true),
+            )?;
+            // None of its rows may pass.
+            return statement.held.push(batch.event(entry));
+        }
+        if verdict == TableVerdict::Excluded {
+            return Ok(());
+        }
+        if transaction.begun && statement.held.is_empty() {
             statement.mapped_any = true;
             self.output.original(batch, entry, sink);
         } else {
@@ -208,9 +278,11 @@ impl EventRewriter {
         sink: &mut impl EventSink,
     ) -> Result<(), RewriteError> {
         let (event, table_id_len) = (batch.event(entry), batch.format().table_id_len());
-        let passes = match entry.table() {
-            Some(table) => self.table_passes(batch, table, filter)?,
-            None if RowsHeader::parse(event, table_id_len)?.is_placeholder() => false,
+        let verdict = match entry.table() {
+            Some(table) => self.table_verdict(batch, table, filter)?,
+            None if RowsHeader::parse(event, table_id_len)?.is_placeholder() => {
+                TableVerdict::Excluded
+            }
             None => {
                 return Err(RewriteError::Undecidable(
                     "a rows event has no table map, so its table is unknown; read past it with \
@@ -219,15 +291,29 @@ impl EventRewriter {
                 ));
             }
         };
-        if passes {
-            let statement = &mut self.transaction.statement;
-            if statement.holds_text && !statement.text_passes(batch, filter)? {
-                statement.drop_text();
+        let statement = &mut self.transaction.statement;
+        if verdict == TableVerdict::Whole
+            && statement.holds_text
+            && !statement.text_passes(batch, filter)?
+        {
+            statement.drop_text();
+        }
+        let rows = match (verdict, &mut filter.columns) {
+            (TableVerdict::Whole, _) => TableRows::Unchanged,
+            (TableVerdict::HasRules, Some(columns)) => {
+                columns.rules_for(RowsHeader::parse(event, table_id_len)?)?
             }
-            (statement.holds_text, statement.mapped_any) = (false, true);
+            _ => TableRows::Dropped,
+        };
+        if let TableRows::Unchanged = rows {
+            (
+                statement.holds_text,
+                statement.mapped_any,
+                statement.has_sent_rows,
+            ) = (false, true, true);
             self.open(sink);
             self.output.original(batch, entry, sink);
-        } else {
+        } else if !self.rewritten_rows((batch, entry), rows, sink)? {
             // Without its end, a replica silently loses the next statement's rows.
             if entry.txn_flags.ends_statement() && self.transaction.statement.mapped_any {
                 let header = EventHeader::of(event);

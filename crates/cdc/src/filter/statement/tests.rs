@@ -26,11 +26,11 @@ fn matcher() -> Matcher {
 
 fn verdict_for(subscription: usize, text: &str) -> StatementVerdict {
     let matcher = &mut matcher();
-    SubscriptionFilter {
-        matcher,
-        subscription,
-    }
-    .statement_verdict(text.as_bytes(), "shop", Dialect::default())
+    SubscriptionFilter::new(matcher, subscription).statement_verdict(
+        text.as_bytes(),
+        "shop",
+        Dialect::default(),
+    )
 }
 
 #[test]

@@ -1,6 +1,5 @@
 //! ALTER TABLE and RENAME TABLE.
 
-use binlog::charset::Charset;
 use binlog::table::TableName;
 
 use super::DdlApplier;
@@ -23,10 +22,11 @@ impl DdlApplier<'_> {
         let mut clauses = clauses?;
         let means_session = !self.session.mariadb || self.session.server_version < 100_900;
         if clauses.convert_to == Some(CharsetChoice::Inherited) && means_session {
-            let charset = match self.database {
-                "" => Charset::from_collation(self.session.server_collation),
-                name => self.history.database_charset(name),
+            let (charset, collation) = match self.database {
+                "" => self.database_defaults(CharsetChoice::Inherited, None),
+                name => self.history.database_defaults(name),
             };
+            clauses.convert_to_collation = clauses.convert_to_collation.or(collation);
             clauses.convert_to = Some(CharsetChoice::Named(charset.ok_or(DdlError::NoCharset)?));
         }
         Ok(clauses)
@@ -42,8 +42,8 @@ impl DdlApplier<'_> {
         let old = latest.map_or(TableState::Absent, |version| version.state);
         let altered = |table| {
             let clauses = clauses.as_ref().map_err(Clone::clone)?;
-            let charset = self.history.database_charset(&name.database);
-            define::altered(&table, clauses, charset, self.session)
+            let defaults = self.history.database_defaults(&name.database);
+            define::altered(&table, clauses, defaults, self.session)
         };
         let lineage = || {
             let mut lineage = old.lineage(&name);

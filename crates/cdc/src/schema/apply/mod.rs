@@ -15,7 +15,7 @@ use super::packed::PackedName;
 use super::table::TableSchema;
 use super::{Effect, define};
 use crate::filter::base_tables;
-use crate::sql::definition::{DdlError, DdlResult, TableBody};
+use crate::sql::definition::{CharsetChoice, DdlError, DdlResult, TableBody};
 use crate::sql::{Action, Modifiers, ObjectKind, ParsedStatement, Statement};
 
 /// Applies one statement to the history.
@@ -67,11 +67,16 @@ impl DdlApplier<'_> {
                 if *action == Action::Drop || or_replace {
                     self.drop_database(name.clone());
                 }
-                match (action, parsed.database_charset()) {
-                    (Action::Create, charset) => {
-                        self.create_database(name.clone(), is_conditional, charset)
+                let charset = parsed.database_charset();
+                let defaults = self.database_defaults(
+                    charset.unwrap_or(CharsetChoice::Inherited),
+                    parsed.database_collation(),
+                );
+                match action {
+                    Action::Create => self.create_database(name.clone(), is_conditional, defaults),
+                    Action::Alter if charset.is_some() => {
+                        self.alter_database(name.clone(), defaults)
                     }
-                    (Action::Alter, Some(charset)) => self.alter_database(name.clone(), charset),
                     _ => {}
                 }
             }
@@ -127,12 +132,13 @@ impl DdlApplier<'_> {
         let state = match body {
             Ok(TableBody::Like(model)) => self.copy(&(&model).into(), &name),
             Ok(TableBody::Clauses(clauses)) => {
-                let charset = self.history.database_charset(&name.database);
+                let defaults = self.history.database_defaults(&name.database);
                 let empty = TableSchema {
-                    charset,
+                    charset: defaults.0,
+                    collation: defaults.1.clone(),
                     ..TableSchema::new(name.clone())
                 };
-                match define::altered(&empty, &clauses, charset, self.session) {
+                match define::altered(&empty, &clauses, defaults, self.session) {
                     Ok(table) => TableState::defined(&table),
                     Err(cause) => self.not_understood(&cause, Lineage::default()),
                 }

@@ -175,7 +175,9 @@ impl ClauseParser<'_> {
             (self.cursor.eat("TO") && self.eat_charset_keyword()).then_some(())?;
             let mut choice = self.charset()?;
             if self.cursor.eat("COLLATE") {
-                choice = self.collation()?.map_or(choice, CharsetChoice::Named);
+                self.clauses.convert_to_collation = self.collation()?;
+                choice = CharsetChoice::of_collation(&self.clauses.convert_to_collation)
+                    .unwrap_or(choice);
             }
             self.clauses.convert_to = Some(choice);
         }

@@ -13,6 +13,12 @@ impl ParsedStatement<'_> {
         parser.all_options().and(parser.clauses.charset)
     }
 
+    /// For the same statements.
+    pub(crate) fn database_collation(&self) -> Option<String> {
+        let mut parser = ClauseParser::new(self.cursor.clone());
+        parser.all_options().and(parser.clauses.collation)
+    }
+
     /// For CREATE TABLE or CREATE SEQUENCE.
     pub(crate) fn table_body(&self) -> DdlResult<TableBody> {
         let mut parser = ClauseParser::new(self.cursor.clone());

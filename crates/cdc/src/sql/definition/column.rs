@@ -7,6 +7,7 @@ use super::{
     CharsetChoice, ClauseParser, ColumnClause, ColumnPosition, Index, IndexClause, IndexKind,
     IndexPart, PeriodEdge,
 };
+use crate::schema::collation;
 use crate::sql::cursor::TokenCursor;
 
 impl ClauseParser<'_> {
@@ -47,6 +48,8 @@ impl ClauseParser<'_> {
             if_not_exists: conditional,
             name,
             data_type: self.data_type()?,
+            collation: None,
+            is_binary: false,
             nullable: None,
             default: None,
             auto_increment: false,
@@ -109,7 +112,10 @@ impl ClauseParser<'_> {
                 charset = Some(named);
             }
         } else if self.cursor.eat("COLLATE") {
-            charset = self.collation()?;
+            column.collation = self.collation()?;
+            charset = column.collation.as_deref().and_then(collation::charset_of);
+        } else if self.cursor.eat("BINARY") {
+            column.is_binary = true;
         } else if self.cursor.eat("ASCII") {
             charset = Some(Charset::Latin1);
         } else if self.cursor.eat("UNICODE") {

@@ -4,7 +4,7 @@ use binlog::charset::Charset;
 
 use super::data_type::DefaultValue;
 use super::{CharsetChoice, ClauseParser};
-use crate::sql::lexer::{Token, TokenKind};
+use crate::sql::lexer::TokenKind;
 
 const NOW: &[&str] = &["CURRENT_TIMESTAMP", "NOW", "LOCALTIME", "LOCALTIMESTAMP"];
 
@@ -21,18 +21,20 @@ impl ClauseParser<'_> {
 
     /// Text that no value depends on, so bytes that cannot be decoded are replaced.
     pub(super) fn lossy_string(&mut self) -> Option<String> {
-        let bytes = self.string_bytes()?;
+        let bytes = self.cursor.string_bytes()?;
         Some(lossy(self.dialect.charset(), &bytes))
     }
 
     /// A member of an ENUM or SET. Its bytes come too if they are in the column's character set.
     pub(super) fn label(&mut self) -> Option<(String, Option<Vec<u8>>)> {
         let client = self.dialect.charset();
-        let bytes = match self.binary_literal() {
+        let bytes = match self.cursor.binary_literal() {
             Some(bytes) => bytes,
-            None if client == Charset::Binary => self.string_bytes()?,
+            None if client == Charset::Binary => self.cursor.string_bytes()?,
             None => {
-                let label = client.decode_name(&self.string_bytes()?)?.into_owned();
+                let label = client
+                    .decode_name(&self.cursor.string_bytes()?)?
+                    .into_owned();
                 return Some((label.trim_end_matches(' ').to_owned(), None));
             }
         };
@@ -43,79 +45,13 @@ impl ClauseParser<'_> {
         Some((label, Some(bytes)))
     }
 
-    /// One string, or several in a row.
-    fn string_bytes(&mut self) -> Option<Vec<u8>> {
-        let mut bytes = None;
-        while self.at_kind(TokenKind::String) {
-            let token = self.cursor.advance()?;
-            self.unquote(token, bytes.get_or_insert_default())?;
-        }
-        bytes
-    }
-
-    fn unquote(&self, token: Token<'_>, out: &mut Vec<u8>) -> Option<()> {
-        let [quote, inner @ .., _] = token.text else {
-            return None;
-        };
-        let charset = self.dialect.charset();
-        let mut rest = inner;
-        while !rest.is_empty() {
-            let (meaning, len): (&[u8], usize) = match rest {
-                [b'\\', escaped, ..] if self.dialect.backslash_escapes() => match escaped {
-                    b'0' => (b"\0", 2),
-                    b'b' => (b"\x08", 2),
-                    b'n' => (b"\n", 2),
-                    b'r' => (b"\r", 2),
-                    b't' => (b"\t", 2),
-                    b'Z' => (b"\x1a", 2),
-                    b'%' | b'_' => (&rest[..2], 2),
-                    _ => (&rest[1..2], 2),
-                },
-                [first, _, ..] if first == quote => (&rest[..1], 2),
-                _ => (&rest[..charset.char_len(rest)], charset.char_len(rest)),
-            };
-            out.extend_from_slice(meaning);
-            rest = &rest[len..];
-        }
-        Some(())
-    }
-
-    /// Consumes `0x41`, `x'41'`, `0b1` or `b'1'`, or nothing.
-    fn binary_literal(&mut self) -> Option<Vec<u8>> {
-        let mut ahead = self.cursor.clone();
-        let first = ahead.advance()?;
-        let (base, digits) = match (first.kind, first.text) {
-            (TokenKind::Number, [b'0', base, digits @ ..]) => (base, digits),
-            (TokenKind::Word, [base]) => {
-                match ahead.advance().filter(|it| it.start == first.end())?.text {
-                    [b'\'', digits @ .., b'\''] => (base, digits),
-                    _ => return None,
-                }
-            }
-            _ => return None,
-        };
-        let (radix, digits_per_byte) = match base.to_ascii_lowercase() {
-            b'x' => (16, 2),
-            b'b' => (2, 8),
-            _ => return None,
-        };
-        let byte = |digits| u8::from_str_radix(str::from_utf8(digits).ok()?, radix).ok();
-        let bytes = digits
-            .rchunks(digits_per_byte)
-            .rev()
-            .map(byte)
-            .collect::<Option<_>>()?;
-        self.cursor = ahead;
-        Some(bytes)
-    }
-
     /// What follows DEFAULT or ON UPDATE.
     pub(super) fn default_value(&mut self) -> Option<DefaultValue> {
         let charset = self.introducer().unwrap_or(self.dialect.charset());
-        if let Some(bytes) = self.binary_literal() {
+        if let Some(bytes) = self.cursor.binary_literal() {
             return Some(DefaultValue::Bytes(bytes));
         }
-        if let Some(bytes) = self.string_bytes() {
+        if let Some(bytes) = self.cursor.string_bytes() {
             return Some(DefaultValue::Literal(lossy(charset, &bytes)));
         }
         let sign = if self.cursor.eat("-") { "-" } else { "" };
@@ -182,12 +118,11 @@ impl ClauseParser<'_> {
         Charset::from_name(&self.name_or_string()?).map(CharsetChoice::Named)
     }
 
-    /// The inner `None` is for `DEFAULT` and `uca1400_ai_ci`, which suit several character sets.
-    pub(super) fn collation(&mut self) -> Option<Option<Charset>> {
+    /// The inner `None` is for `DEFAULT`.
+    pub(super) fn collation(&mut self) -> Option<Option<String>> {
         self.cursor.eat("=");
-        Some(Charset::from_name(
-            self.name_or_string()?.split('_').next()?,
-        ))
+        let name = crate::schema::collation::normalized(&self.name_or_string()?);
+        Some(Some(name).filter(|it| it != "default"))
     }
 
     fn name_or_string(&mut self) -> Option<String> {

@@ -64,7 +64,9 @@ pub struct Clauses {
     /// In lower case.
     pub engine: Option<String>,
     pub charset: Option<CharsetChoice>,
+    pub collation: Option<String>,
     pub convert_to: Option<CharsetChoice>,
+    pub convert_to_collation: Option<String>,
     pub comment: Option<String>,
     /// Whether system versioning is added or dropped.
     pub versioning: Option<bool>,
@@ -84,6 +86,12 @@ pub enum CharsetChoice {
     Named(Charset),
     /// The database's for a table, and the server's for a database.
     Inherited,
+}
+
+impl CharsetChoice {
+    fn of_collation(name: &Option<String>) -> Option<Self> {
+        crate::schema::collation::charset_of(name.as_ref()?).map(Self::Named)
+    }
 }
 
 /// An existing column.
@@ -109,6 +117,9 @@ pub struct ColumnClause {
     pub if_not_exists: bool,
     pub name: String,
     pub data_type: DataType,
+    pub collation: Option<String>,
+    /// The attribute BINARY, which chooses the character set's `_bin` collation.
+    pub is_binary: bool,
     /// `None` if the statement does not say.
     pub nullable: Option<bool>,
     pub default: Option<DefaultValue>,

@@ -167,7 +167,8 @@ impl ClauseParser<'_> {
             if self.eat_charset_keyword() {
                 self.clauses.charset = Some(self.charset()?);
             } else if self.cursor.eat("COLLATE") {
-                let named = self.collation()?.map(CharsetChoice::Named);
+                self.clauses.collation = self.collation()?;
+                let named = CharsetChoice::of_collation(&self.clauses.collation);
                 self.clauses.charset = named.or(self.clauses.charset);
             } else if self.cursor.eat("ENGINE") {
                 self.cursor.eat("=");

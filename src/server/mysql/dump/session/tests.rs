@@ -179,7 +179,9 @@ impl<'a> Dump<'a> {
             match self.step(end).unwrap() {
                 Need::MoreEvents => events.extend(self.flush()),
                 Need::Jump(offset) => self.offset = offset,
-                Need::XaLookup(_) | Need::FilteredPayload(_) => panic!("an unexpected need"),
+                Need::XaLookup(_) | Need::FilteredPayload(_) | Need::Schema => {
+                    panic!("an unexpected need")
+                }
             }
         }
         events
@@ -373,7 +375,10 @@ fn a_transaction_that_an_earlier_filter_began_ends_under_that_filter() {
     // This one writes to both databases.
     let first = txn_start(log, DDL_COUNT + 1);
     let filter = DumpFilter {
-        first_txn: Some(matcher(&[r"crm\..*"])),
+        first_txn: Some(EarlierFilter {
+            matcher: matcher(&[r"crm\..*"]),
+            columns: None,
+        }),
         ..filter(SHOP)
     };
     let start = (first, DumpStart::Offset(first));

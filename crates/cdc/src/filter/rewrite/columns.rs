@@ -1,0 +1,233 @@
+//! One client's column lists, masks and row conditions, and what it has compiled from them.
+
+use std::cell::RefCell;
+use std::ops::Range;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use binlog::batch::{Batch, BatchEntry};
+use binlog::position::LogOffset;
+use binlog::rows::RowBlock;
+use binlog::table::{RowsHeader, TableName};
+use foldhash::HashMap;
+
+use super::RewriteError;
+use super::split_cache::SplitCache;
+use crate::change::rules::ChangeRules;
+use crate::change::tables::{LayoutStatus, MappedTables, has_column_rules};
+use crate::filter::MatchError;
+use crate::filter::columns::ColumnRules;
+use crate::filter::rows::{RowRules, RowsConsumer, check_ddl};
+use crate::filter::statement::NameFilter;
+use crate::limits;
+use crate::schema::SchemaHistory;
+use crate::sql::{Action, ObjectKind, ParsedStatement, Statement};
+
+/// Beyond this many tables, it forgets which have rules.
+const NAMES_MAX: usize = 4096;
+
+/// The rules and the schemas that they need. Any thread can make a [`ColumnFilter`] of them.
+#[derive(Clone)]
+pub struct ReplicaColumnRules {
+    rules: Arc<ChangeRules>,
+    schemas: SchemaHistory,
+}
+
+/// Applies [`ReplicaColumnRules`] for an [`EventRewriter`](super::EventRewriter).
+pub struct ColumnFilter {
+    pub rules: ReplicaColumnRules,
+    /// Where the current event starts, or its compressed transaction. The driver sets the file.
+    pub at: LogOffset,
+    /// Whether each table has rules, and at which positions, as of `revision` of the history.
+    names: HashMap<Arc<TableName>, (bool, Range<LogOffset>)>,
+    revision: u64,
+    tables: MappedTables,
+    block: RowBlock,
+    pub(super) has_conditions: bool,
+    split_cache: Option<Rc<RefCell<SplitCache>>>,
+}
+
+impl ReplicaColumnRules {
+    /// `None` if there are no `columns`. `like` says what to do with unknown tables.
+    pub fn new(columns: ColumnRules, like: &ChangeRules, schemas: &SchemaHistory) -> Option<Self> {
+        (!columns.is_empty()).then(|| Self {
+            rules: Arc::new(ChangeRules {
+                columns,
+                on_unknown_table: like.on_unknown_table,
+                include_credentials: true,
+                ..ChangeRules::default()
+            }),
+            schemas: schemas.clone(),
+        })
+    }
+
+    pub fn columns(&self) -> &ColumnRules {
+        &self.rules.columns
+    }
+}
+
+/// The table filter has been asked already.
+struct AllTables;
+
+impl NameFilter for AllTables {
+    fn passes(&mut self, _: &str, _: &str) -> Result<bool, MatchError> {
+        Ok(true)
+    }
+
+    fn database_may_pass(&mut self, _: &str) -> Result<bool, MatchError> {
+        Ok(true)
+    }
+}
+
+/// What becomes of the rows of a table that has rules.
+pub(super) enum TableRows<'a> {
+    Unchanged,
+    Dropped,
+    Rewritten(
+        &'a RowRules,
+        &'a mut RowBlock,
+        Option<&'a RefCell<SplitCache>>,
+    ),
+}
+
+impl ColumnFilter {
+    /// Filters with conditions share what they split through `split_cache`.
+    pub fn new(rules: ReplicaColumnRules, split_cache: Option<&Rc<RefCell<SplitCache>>>) -> Self {
+        let has_conditions = rules.columns().has_conditions();
+        Self {
+            rules,
+            at: LogOffset::default(),
+            names: HashMap::default(),
+            revision: 0,
+            tables: MappedTables::for_replica(),
+            block: RowBlock::new(limits::get()),
+            has_conditions,
+            split_cache: split_cache.filter(|_| has_conditions).cloned(),
+        }
+    }
+
+    /// Releases the last batch, so that a stalled client does not hold it.
+    pub fn end_batch(&mut self) {
+        self.block.close();
+    }
+
+    /// Whether the table has rules, and the offset in the current file until which that holds.
+    pub(super) fn has_rules(&mut self, name: &Arc<TableName>) -> (bool, u64) {
+        let (ReplicaColumnRules { rules, schemas }, at) = (&self.rules, self.at);
+        if std::mem::replace(&mut self.revision, schemas.revision()) != self.revision
+            || self.names.len() == NAMES_MAX
+        {
+            self.names.clear();
+        }
+        let known = self
+            .names
+            .get(name)
+            .filter(|it| it.1.contains(&at))
+            .cloned();
+        let (has_rules, span) = known.unwrap_or_else(|| {
+            let found = (
+                has_column_rules(rules, schemas, at, name),
+                schemas.span(at, name),
+            );
+            self.names.insert(Arc::clone(name), found.clone());
+            found
+        });
+        (
+            has_rules,
+            if span.end.file == at.file {
+                span.end.offset
+            } else {
+                u64::MAX
+            },
+        )
+    }
+
+    /// Notes the map of a table that has rules. `is_first` if the statement has had no such map.
+    #[inline]
+    pub(super) fn map(
+        &mut self,
+        batch: &Batch,
+        entry: &BatchEntry,
+        is_first: bool,
+    ) -> Result<(), RewriteError> {
+        if is_first {
+            self.tables.end_statement();
+        }
+        let mapped = self
+            .tables
+            .map(batch.event(entry), batch.format(), &mut AllTables);
+        mapped.map(drop).map_err(RewriteError::Undecidable)
+    }
+
+    /// The rules for a rows event whose map was noted.
+    #[inline]
+    pub(super) fn rules_for(&mut self, header: RowsHeader) -> Result<TableRows<'_>, RewriteError> {
+        let ReplicaColumnRules { rules, schemas } = &self.rules;
+        let lost = || {
+            RewriteError::Undecidable(
+                "the rules of a table changed inside its statement; connect again".into(),
+            )
+        };
+        let index = self.tables.find(header.table_id).ok_or_else(lost)?;
+        let status = self
+            .tables
+            .resolve(index, self.at, schemas, rules)
+            .map_err(RewriteError::Undecidable)?;
+        // The core itself holds one reference.
+        let cache = self
+            .split_cache
+            .as_ref()
+            .filter(|it| Rc::strong_count(it) > 2);
+        Ok(
+            match (
+                status,
+                self.tables.get(index).layout().map(|it| &it.row_rules),
+            ) {
+                (LayoutStatus::Pending, _) => return Err(RewriteError::SchemaPending),
+                (_, None) => TableRows::Dropped,
+                (_, Some(None)) => TableRows::Unchanged,
+                (_, Some(Some(rules))) => {
+                    TableRows::Rewritten(rules, &mut self.block, cache.map(|it| &**it))
+                }
+            },
+        )
+    }
+
+    /// Whether SQL that names the table could reveal hidden values.
+    pub(crate) fn hides_values_of(&self, name: &TableName) -> bool {
+        has_column_rules(&self.rules.rules, &self.rules.schemas, self.at, name)
+    }
+
+    /// Fails if a statement that passes the table filter must not be sent. `written` are those of
+    /// its tables that pass.
+    pub(crate) fn check_statement(
+        &self,
+        parsed: &ParsedStatement<'_>,
+        written: &[TableName],
+    ) -> Result<(), String> {
+        let statement = &parsed.statement;
+        let (action, kind) = match statement {
+            Statement::Definition(it) => (Some(it.action), it.kind),
+            Statement::List(it) => (Some(it.action), it.kind),
+            _ => (None, ObjectKind::Table),
+        };
+        let copies_rows =
+            (action, kind) == (Some(Action::Create), ObjectKind::Table) && parsed.has_select();
+        if copies_rows || matches!(statement, Statement::Data { .. }) {
+            let mut used = statement.written().into_iter().chain(statement.read());
+            return used.find(|&it| self.hides_values_of(&it.into())).map_or(Ok(()), |table| {
+                Err(format!(
+                    "a change that uses {table} was logged as a statement, which masks, column lists and row \
+                     conditions cannot apply to; set binlog_format=ROW on the source"
+                ))
+            });
+        }
+        let place = (&self.rules.schemas, self.at);
+        let mut changed = written
+            .iter()
+            .filter(|_| matches!(kind, ObjectKind::Table | ObjectKind::Index));
+        changed.try_for_each(|name| {
+            check_ddl(self.rules.columns(), place, name, RowsConsumer::Replica)
+        })
+    }
+}

@@ -1,0 +1,141 @@
+"""Holds random `rows` conditions against the server's own WHERE."""
+
+import gzip
+import os
+import random
+
+from e2e import changes
+from harness import collations
+from harness.matrix import matrix
+from harness.programs import VERSIONS
+
+ZONE = "+05:30"
+LETTERS = [*"aAbsS _%\\\t'", *"äÄáßÿÅœ€"]
+FAR = [*"ıİ\u0301\u00adйи一丁豈가😀😁\U00020000ﬁ", "\uf900", "\u2f00", "\u326e", "ss", "fi"]
+WHOLE = ["0", "1", "2", "7", "127", "255", "9223372036854775807", "9223372036854775806", "TRUE"]
+NEGATIVE = ["-1", "-128", "-9223372036854775808"]
+FRACTIONS = ["1.5", "-1.5", "0.1", "-0.01", "1.500", "99999.99", ".5", "-0.0", "1" + "0" * 30]
+DATES = ["'2024-02-29'", "'2024-02-29 00:00:00'", "'2024-02-29 13:04'", "'2024-02-29T13:04:05'", "'1971-01-01'"]
+TIMES = ["'00:00:00'", "'-01:00:00'", "'13:04:05'", "'100:00:00'"]
+OPERATORS = ["=", "=", "<>", "!=", "<", "<=", ">", ">=", "<=>"]
+
+
+def quoted(text):
+    return "'" + text.replace("\\", "\\\\").replace("'", "''") + "'"
+
+
+class Columns:
+    """Each column's type, and what to store in it and compare it with."""
+
+    def __init__(self, version, dice):
+        def text(alphabet):
+            return lambda: quoted("".join(dice.choices(dice.sample(alphabet, 2) + ["a", "s"], k=dice.randrange(4))))
+
+        def one_of(*lists):
+            return lambda: dice.choice([it for values in lists for it in values])
+
+        western, world = text(LETTERS), text(LETTERS + FAR)
+        in_bmp = text(LETTERS + [it for it in FAR if it <= "\uffff"])
+        named = ["general_ci", "unicode_ci", "unicode_520_ci", "bin"]
+        named += ["0900_ai_ci", "0900_bin"] if version not in ("5.7", "mariadb") else []
+        self.strings = {
+            **{f"VARCHAR(9) COLLATE utf8mb4_{it}": world for it in named},
+            "VARCHAR(9)": world,
+            "CHAR(9) CHARACTER SET utf8mb4": world,
+            "TEXT CHARACTER SET utf8 BINARY": in_bmp,
+            "NCHAR(9)": in_bmp,
+            "VARCHAR(9) CHARACTER SET latin1": western,
+            "VARCHAR(9) COLLATE latin1_bin": western,
+            "VARCHAR(9) CHARACTER SET ascii": text(LETTERS[:11]),
+            "BINARY(2)": text([*"aA \0"]),
+            "BLOB": world,
+            "ENUM('b', 'Ä', 'ss', 's')": one_of(["'b'", "'a'", "'Ä'", "'ss'", "'S'", "'ß'", "''", "'%s'"]),
+        }
+        self.others = {
+            **dict.fromkeys(["TINYINT", "BIGINT"], one_of(WHOLE, NEGATIVE)),
+            **dict.fromkeys(["INT UNSIGNED", "BIGINT UNSIGNED", "BIT(8)"], one_of(WHOLE, ["18446744073709551615"])),
+            **dict.fromkeys(["DECIMAL(7,2)", "DECIMAL(40,10)"], one_of(WHOLE, NEGATIVE, FRACTIONS)),
+            **dict.fromkeys(["FLOAT", "DOUBLE"], one_of(WHOLE[:6], FRACTIONS[:-1], ["1e3", "1.5e0"])),
+            "MEDIUMINT": one_of(["'7'", "'-1'", "'255'"]),
+            "YEAR": one_of(["1901", "2024", "2155"]),
+            **dict.fromkeys(["DATE", "DATETIME", "TIMESTAMP NULL"], one_of(DATES)),
+            **dict.fromkeys(["DATETIME(3)", "TIMESTAMP(1) NULL"], one_of(DATES, ["'2024-02-29 13:04:05.5'"])),
+            "TIME": one_of(TIMES),
+            "TIME(2)": one_of(TIMES, ["'13:04:05.5'", "'-00:00:00.5'"]),
+        }
+        self.all = {f"c{number}": it for number, it in enumerate((self.strings | self.others).items())}
+        self.dice = dice
+
+    def row(self, number):
+        def value(kind, constant):
+            special = ["NULL", "0" if kind.startswith(("DATE", "TIMESTAMP", "YEAR", "ENUM")) else "NULL"]
+            return self.dice.choice(special) if self.dice.random() < 0.15 else constant()
+
+        return f"({number}, {', '.join(value(*it) for it in self.all.values())})"
+
+    def condition(self, depth=2):
+        dice = self.dice
+        if depth and dice.random() < 0.3:
+            parts = [self.condition(depth - 1) for _ in range(2)]
+            return dice.choice(["{} AND {}", "({} or {})", "NOT ({} OR {})", "not {} OR {}"]).format(*parts)
+        name, (kind, constant) = dice.choice(list(self.all.items()))
+        negation, is_string = dice.choice(["", "NOT "]), kind in self.strings
+        if is_string and dice.random() < 0.1:
+            name = f"BINARY {name}"
+        null = constant() if kind.split("(")[0] == "TIME" else "NULL"
+        forms = [
+            f"{name} {dice.choice(OPERATORS)} {constant()}",
+            f"{name} {dice.choice(OPERATORS)} {constant()}",
+            f"{constant()} {dice.choice(OPERATORS)} {name.upper()}",
+            f"{name} {negation}IN ({constant()}, {constant()}{dice.choice(['', '', f', {null}'])})",
+            f"{name} {negation}BETWEEN {constant()} AND {constant()}",
+            dice.choice([f"{name} IS {negation}NULL", f"{name} {dice.choice(OPERATORS)} {null}"]),
+        ]
+        if is_string:
+            forms += [f"{name} {negation}LIKE {constant()[:-1]}{end}'" for end in ("%", "", "_%")]
+        return dice.choice(forms)
+
+
+@matrix(["5.7-log", "8.4-snapshot"], version=VERSIONS, way=("log", "snapshot"))
+def test_a_condition_passes_the_rows_that_the_server_selects(lab, version, way):
+    source, dice = lab.server(version), random.Random(f"{os.environ.get('BINRELAY_TEST_SEED', '1')}{version}{way}")
+    columns, session = Columns(version, dice), f"SET sql_mode = '', time_zone = '{ZONE}';"
+    conditions = [columns.condition() for _ in range(250)]
+    source.sql(f"""
+        {session} CREATE DATABASE d COLLATE utf8mb4_unicode_ci;
+        CREATE TABLE d.model (id INT PRIMARY KEY, {", ".join(f"{name} {it[0]}" for name, it in columns.all.items())});
+        INSERT INTO d.model VALUES {", ".join(map(columns.row, range(80)))}
+    """)
+    for number in range(len(conditions)):
+        source.sql(f"{session} CREATE TABLE d.t{number} LIKE d.model; INSERT INTO d.t{number} SELECT * FROM d.model")
+    rules = {f"d.t{number}": it.replace("${", "$${") for number, it in enumerate(conditions)}
+    subscription = {"rows": rules, "time_zone": ZONE, "include_columns": {r"d\..*": ["id"]}}
+    if way == "snapshot":
+        del subscription["include_columns"]
+        source.purge()
+    relay = lab.idle_relay({"source": {"main": {"url": source.login.url}}, "subscription": {"s": subscription}})
+    relay.write_config()
+    inputs = ["--snapshot", "--no-follow"] if way == "snapshot" else source.binlogs()
+    messages = changes.flat("-c", relay.config_file, "--subscription", "s", *inputs)
+
+    differences, sizes = [], set()
+    for number, condition in enumerate(conditions):
+        ours = {int(row["id"]) for _, row in changes.rows(messages, f"t{number}")}
+        theirs = {it for (it,) in source.sql(f"{session} SELECT id FROM d.model WHERE {condition}")}
+        sizes.add(len(theirs))
+        if ours != theirs:
+            named = [name for name in columns.all if name in condition.lower().replace("(", " ").split()]
+            row = source.sql(f"{session} SELECT {', '.join(named)} FROM d.model WHERE id = {min(ours ^ theirs)}")
+            kinds = [columns.all[it][0] for it in named]
+            differences.append(f"{condition!r} on {kinds}: the server {'takes' if min(ours ^ theirs) in theirs else 'omits'} {row}")
+    assert not differences, "\n".join(differences)
+    assert len(sizes) > 40
+
+
+@matrix([], version=VERSIONS)
+def test_the_weight_tables_are_the_servers(lab, version):
+    server = lab.server(version)
+    for name in collations.COLLATIONS:
+        if "0900" not in name or version not in ("5.7", "mariadb"):
+            is_equal = collations.table(server, name) == gzip.decompress(collations.path(name).read_bytes()).decode()
+            assert is_equal, name
