@@ -56,11 +56,11 @@ def _compare(load: str, relay: Relay, rounds: int) -> list[Comparison]:
 
     by_table = "filtered by table"
     single = {
-        "last": Comparison(f"A reader with `last:4` on every row, {load}", by_table, "CPU-s", 2),
-        "hash": Comparison(f"A reader with `hash` on every row, {load}", by_table, "CPU-s", 2),
-        "elsewhere": Comparison(f"A reader with rules for other tables, {load}", by_table, "CPU-s", 1.05),
+        "last": Comparison(f"A reader with `last:4` on every row, {load}", by_table, "CPU-s", 2, is_cost=True),
+        "hash": Comparison(f"A reader with `hash` on every row, {load}", by_table, "CPU-s", 2, is_cost=True),
+        "elsewhere": Comparison(f"A reader with rules for other tables, {load}", by_table, "CPU-s", 1.05, is_cost=True),
     }
-    tenants = Comparison(f"{TENANTS} tenants' readers together, {load}", "one", "CPU-s", 10)
+    tenants = Comparison(f"{TENANTS} tenants' readers together, {load}", "one", "CPU-s", 10, is_cost=True)
     for _ in range(rounds):
         baseline, whole_len = cost("tables")
         for name, comparison in single.items():
