@@ -45,12 +45,13 @@ def request(login: Endpoint, start: Position = START, *, waits: bool = False, tl
     return stream
 
 
-def request_all(login: Endpoint) -> socket.socket:
-    """By GTID, as a replica that has nothing."""
-    stream = log_in(login, _SETUP)
-    command = struct.pack("<BHIIQIQ", _COM_BINLOG_DUMP_GTID, _STOP_AT_END, next(_server_ids), 0, START.offset, 8, 0)
-    stream.sendall(struct.pack("<I", len(command)) + command)
-    return stream
+def request_all(logins: Sequence[Endpoint]) -> list[socket.socket]:
+    """By GTID and at once, as replicas that have nothing."""
+    streams = [log_in(it, _SETUP) for it in logins]
+    for stream in streams:
+        command = struct.pack("<BHIIQIQ", _COM_BINLOG_DUMP_GTID, _STOP_AT_END, next(_server_ids), 0, START.offset, 8, 0)
+        stream.sendall(struct.pack("<I", len(command)) + command)
+    return streams
 
 
 def drain(stream: socket.socket) -> int:

@@ -64,13 +64,13 @@ def ours(lab: Lab, source: Server, kafka: Kafka, prefix: str, records: Counter[s
 
 
 def _running_rate(lab: Lab, source: Server, kafka: Kafka, records: Counter[str], *, exactly_once: bool) -> float:
-    """The share of the records that reaches the broker each second, once the sink is running."""
+    """The share of the records that reaches the broker each second, from the first one to the last commit."""
     prefix = f"t{uuid.uuid4().hex}"
     topics = _create(kafka, prefix, records)
     sink = {"type": "kafka", "brokers": kafka.address, "topic": prefix, "format": "debezium-json"}
     subscription = {"start": "earliest", "sink": {**sink, "exactly_once": exactly_once}}
     relay = lab.relay(source, {"perf": subscription}, url=loads.plain_url(source))
-    first = _wait(kafka, topics, relay.process, 1)
+    first = _wait(kafka, topics, relay.process, 1, committed=False)
     # Offsets also count each commit's marker, so the records are counted afterwards.
     last = _wait(kafka, topics, relay.process, records.total())
     loads.discard(relay)
@@ -102,11 +102,12 @@ def _rates(kafka: Kafka, topics: dict[str, int], first: Progress, last: Progress
     return Rates(share / (last.cpu_seconds - first.cpu_seconds), share / (last.seconds - first.seconds))
 
 
-def _wait(kafka: Kafka, topics: dict[str, int], process: Process, wanted: int) -> Progress:
+def _wait(kafka: Kafka, topics: dict[str, int], process: Process, wanted: int, *, committed: bool = True) -> Progress:
+    count = kafka.count if committed else kafka.count_appended
     deadline = time.monotonic() + debezium.LIMIT_SECONDS
-    while (records := kafka.count(*topics)) < wanted:
+    while (records := count(*topics)) < wanted:
         process.check()
         if time.monotonic() > deadline:
             raise TimeoutError(f"only {records} of {wanted} records reached Kafka")
-        time.sleep(0.05)
+        time.sleep(0.02)
     return Progress(records, time.monotonic(), usage.cpu_seconds(process.pid))

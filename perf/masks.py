@@ -50,7 +50,7 @@ def _compare(load: str, relay: Relay, rounds: int) -> list[Comparison]:
         repeats, received = REPEATS if len(names) == 1 else 1, []
         cpu = usage.cpu_during(
             relay.process.pid,
-            lambda: received.extend(dump.drain_all([dump.request_all(it) for it in logins]) for _ in range(repeats)),
+            lambda: received.extend(dump.drain_all(dump.request_all(logins)) for _ in range(repeats)),
         )
         return cpu / repeats, received[0]
 

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use cdc::filter::Matcher;
-use cdc::filter::rewrite::SplitCache;
+use cdc::filter::rewrite::RowIndexCache;
 use tokio::sync::watch;
 
 use super::{RelayState, ServedSource, ServedSubscription, SubscriptionSet, mysql};
@@ -21,7 +21,7 @@ pub(crate) struct Core {
     /// Covers every subscription from [`Core::subscription_set`] that is still in use.
     pub matcher: RefCell<Matcher>,
     pub send_buffers: mysql::SendBuffers,
-    pub split_cache: Rc<RefCell<SplitCache>>,
+    pub row_indexes: Rc<RefCell<RowIndexCache>>,
     /// Each [`StopDelay`] is one of its receivers.
     stop_delays: watch::Sender<()>,
 }
@@ -45,7 +45,7 @@ impl Core {
             count,
             caches: RefCell::default(),
             send_buffers: mysql::SendBuffers::new(count),
-            split_cache: Rc::default(),
+            row_indexes: Rc::default(),
             stop_delays: watch::Sender::new(()),
         })
     }

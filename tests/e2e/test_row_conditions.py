@@ -1,13 +1,15 @@
 """Holds random `rows` conditions against the server's own WHERE."""
 
+import copy
 import gzip
 import os
 import random
 
-from e2e import changes
-from harness import collations
+from e2e import changes, masking
+from harness import collations, events
 from harness.matrix import matrix
 from harness.programs import VERSIONS
+from harness.wait import until
 
 ZONE = "+05:30"
 LETTERS = [*"aAbsS _%\\\t'", *"äÄáßÿÅœ€"]
@@ -130,6 +132,37 @@ def test_a_condition_passes_the_rows_that_the_server_selects(lab, version, way):
             differences.append(f"{condition!r} on {kinds}: the server {'takes' if min(ours ^ theirs) in theirs else 'omits'} {row}")
     assert not differences, "\n".join(differences)
     assert len(sizes) > 40
+
+
+@matrix(["8.4"], version=VERSIONS)
+def test_a_client_is_sent_the_same_events_when_it_shares_the_row_index(lab, version):
+    source, dice = lab.server(version), random.Random(f"{os.environ.get('BINRELAY_TEST_SEED', '1')}{version}")
+    columns = Columns(version, dice)
+    masking.create(source)
+    with masking.Writer(source) as writer:
+        until(lambda: writer.count > 150 or not writer.is_alive(), "writes")
+    source.set_global(**{"log_bin_compress" if source.is_mariadb else "binlog_rows_query_log_events": 0})
+    definitions = ", ".join(f"{name} {it[0]}" for name, it in columns.all.items())
+    source.sql(f"SET sql_mode = ''; CREATE DATABASE d; CREATE TABLE d.t (id INT PRIMARY KEY, {definitions}) CHARSET utf8mb4")
+    for first in range(0, 120, 12):
+        rows = [", ".join(columns.row(first + it) for it in numbers) for numbers in ([0], [1], range(2, 12), range(1, 4))]
+        inserts = "; ".join(f"REPLACE INTO d.t VALUES {it}" for it in rows)
+        source.sql(f"SET sql_mode = ''; {inserts}; DELETE FROM d.t WHERE id = {first // 2}")
+    source.rotate()
+    subscriptions = {f"s{it}": {"rows": {"d.t": columns.condition().replace("${", "$${")}, "include": "d.t"} for it in range(120)}
+    subscriptions["shop"] = copy.deepcopy(masking.RULES)
+    subscriptions["few"] = {"rows": {r"shop\.(users|contacts)|d\.t": "id IN (3, 14) OR id BETWEEN 30 AND 40"}}
+    relay = lab.idle_relay({"threads": 1, "source": {"main": {"url": source.login.url}}, "subscription": subscriptions})
+    relay.config["source"]["main"]["start"] = "earliest"
+    relay.start()
+    relay.wait_for(source)
+
+    alone = {name: events.dump(relay.endpoint(name)) for name in subscriptions}
+    with events.Dump(relay.endpoint("few"), server_id=99) as other:
+        next(iter(other))
+        differing = [it for name, it in subscriptions.items() if events.dump(relay.endpoint(name)) != alone[name]]
+    assert not differing
+    assert len({sum(len(it.raw) for it in sent) for sent in alone.values()}) > 40
 
 
 @matrix([], version=VERSIONS)

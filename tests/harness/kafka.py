@@ -29,6 +29,7 @@ class Record(NamedTuple):
     java_partition: int
     key: bytes | None
     value: bytes | None
+    headers: tuple[tuple[str, bytes | None], ...] = ()
 
 
 def jars() -> Path:
@@ -88,6 +89,10 @@ class Kafka:
     def count(self, *topics: str) -> int:
         return int(self._ask("count", *self.topics().intersection(topics))[0])
 
+    def count_appended(self, *topics: str) -> int:
+        """Unlike `count`, it includes open transactions."""
+        return int(self._ask("appended", *topics)[0])
+
     def count_records(self, topic: str) -> int:
         """Unlike `count`, which adds up offsets, it leaves out what transactions add."""
         return int(self._ask("records", topic)[0])
@@ -96,8 +101,9 @@ class Kafka:
         """All that is committed to the topic now, in order within each partition."""
 
         def record(partition: str, chosen: str, *parts: str) -> Record:
-            key, value = (None if part == "-" else base64.b64decode(part) for part in parts)
-            return Record(int(partition), int(chosen), key, value)
+            key, value, *rest = (None if part == "-" else base64.b64decode(part) for part in parts)
+            names = ((name or b"").decode() for name in rest[::2])
+            return Record(int(partition), int(chosen), key, value, tuple(zip(names, rest[1::2], strict=True)))
 
         return [record(*line.split(" ")) for line in self._ask("read", topic)] if topic in self.topics() else []
 

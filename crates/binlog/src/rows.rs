@@ -303,6 +303,24 @@ impl RowBlock {
         self.is_full &= has_all;
     }
 
+    /// Leaves only these rows of the event that was just opened. Each range comes from the `bounds`
+    /// of an earlier pass over the same event and buffer.
+    pub fn keep_rows(&mut self, rows: &[Range<u32>]) {
+        let range = |it: &Range<u32>| it.start as usize..it.end as usize;
+        self.rows = match rows {
+            [] => 0..0,
+            [only] => range(only),
+            _ => {
+                let mut kept = Vec::with_capacity(rows.iter().map(|it| it.len()).sum());
+                rows.iter()
+                    .for_each(|it| kept.extend_from_slice(&self.data[range(it)]));
+                self.data = kept.into();
+                0..self.data.len()
+            }
+        };
+        self.unread = self.rows.start;
+    }
+
     /// Releases the event's buffer.
     pub fn close(&mut self) {
         (self.data, self.rows, self.unread, self.row_count) = (Bytes::new(), 0..0, 0, 0);

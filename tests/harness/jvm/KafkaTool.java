@@ -1,3 +1,5 @@
+import static java.nio.charset.StandardCharsets.UTF_8;
+
 import java.io.BufferedReader;
 import java.io.InputStreamReader;
 import java.time.Duration;
@@ -7,9 +9,11 @@ import java.util.List;
 import java.util.Map;
 import java.util.concurrent.atomic.AtomicLong;
 import java.util.function.Consumer;
+import java.util.stream.Collectors;
 import org.apache.kafka.clients.admin.Admin;
 import org.apache.kafka.clients.admin.NewPartitions;
 import org.apache.kafka.clients.admin.NewTopic;
+import org.apache.kafka.clients.admin.OffsetSpec;
 import org.apache.kafka.clients.admin.ScramCredentialInfo;
 import org.apache.kafka.clients.admin.ScramMechanism;
 import org.apache.kafka.clients.admin.UserScramCredentialUpsertion;
@@ -48,6 +52,11 @@ public class KafkaTool {
                     var all = List.of(words).stream().skip(1).flatMap(it -> partitions(consumer, it).stream()).toList();
                     System.out.println(consumer.endOffsets(all).values().stream().mapToLong(it -> it).sum());
                 }
+                case "appended" -> {
+                    var all = List.of(words).stream().skip(1).flatMap(it -> partitions(consumer, it).stream());
+                    var ends = admin.listOffsets(all.collect(Collectors.toMap(it -> it, it -> OffsetSpec.latest())));
+                    System.out.println(ends.all().get().values().stream().mapToLong(it -> it.offset()).sum());
+                }
                 case "read" -> {
                     var partitions = partitions(consumer, words[1]);
                     read(consumer, partitions, record -> print(record, partitions.size()));
@@ -76,10 +85,12 @@ public class KafkaTool {
         return consumer.partitionsFor(topic).stream().map(it -> new TopicPartition(topic, it.partition())).toList();
     }
 
-    /** Prints the record's partition, the one that the Java producer would choose, its key and its value. */
+    /** Prints the record's partition, the one that the Java producer would choose, its key, value and headers. */
     static void print(ConsumerRecord<byte[], byte[]> record, int partitions) {
         int chosen = record.key() == null ? -1 : BuiltInPartitioner.partitionForKey(record.key(), partitions);
-        System.out.println(record.partition() + " " + chosen + " " + text(record.key()) + " " + text(record.value()));
+        var line = new StringBuilder(record.partition() + " " + chosen + " " + text(record.key()) + " " + text(record.value()));
+        record.headers().forEach(it -> line.append(" " + text(it.key().getBytes(UTF_8)) + " " + text(it.value())));
+        System.out.println(line);
     }
 
     static void read(

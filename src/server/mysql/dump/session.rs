@@ -470,7 +470,9 @@ impl DumpSession {
                 stream.packets.set_savepoint();
             }
             if self.txn_state == TxnState::Sending {
-                if let count @ 1.. = self.send_in_bulk(batch, &entries[*done..], rewrites, stream) {
+                if let count @ 1.. =
+                    self.send_in_bulk((batch, &entries[*done..]), rewrites, filter, stream)
+                {
                     *done += count - 1;
                     entry = &entries[*done];
                 } else if !rewrites {
@@ -526,15 +528,18 @@ impl DumpSession {
     #[inline]
     fn send_in_bulk(
         &mut self,
-        batch: &Batch,
-        entries: &[BatchEntry],
+        (batch, entries): (&Batch, &[BatchEntry]),
         rewrites: bool,
+        filter: &mut SubscriptionFilter<'_>,
         stream: &mut EventStream<'_>,
     ) -> usize {
         match (entries.first()).is_some_and(|it| it.txn_flags.starts_transaction()) {
             _ if !rewrites => stream.leading_rows(batch, entries),
             true if !self.filter.skipped_txns.is_empty() => 0,
-            true => self.rewriter.whole_transaction(batch, entries, stream),
+            true => match self.rewriter.whole_transaction(batch, entries, stream) {
+                0 => (self.rewriter).emptied_transaction((batch, entries), filter, stream),
+                count => count,
+            },
             false => self.rewriter.plain_rows(batch, entries, stream),
         }
     }

@@ -56,7 +56,7 @@ impl ActiveSubscription {
         let (changes, schemas) = (&active.served.changes, &active.served.source.schemas);
         let columns = ReplicaColumnRules::new(changes.columns.clone(), changes, schemas);
         let filter = DumpFilter {
-            columns: columns.map(|it| ColumnFilter::new(it, Some(&connection.core.split_cache))),
+            columns: columns.map(|it| ColumnFilter::new(it, Some(&connection.core.row_indexes))),
             index: active.served.index,
             // If an earlier filter emptied an XA transaction, its commit must be emptied too.
             rewrites: is_filtered || has_earlier_xa || first_txn.is_some(),

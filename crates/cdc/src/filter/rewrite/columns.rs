@@ -12,7 +12,7 @@ use binlog::table::{RowsHeader, TableName};
 use foldhash::HashMap;
 
 use super::RewriteError;
-use super::split_cache::SplitCache;
+use super::row_index::{Candidates, RowIndexCache};
 use crate::change::rules::ChangeRules;
 use crate::change::tables::{LayoutStatus, MappedTables, has_column_rules};
 use crate::filter::MatchError;
@@ -44,7 +44,7 @@ pub struct ColumnFilter {
     tables: MappedTables,
     block: RowBlock,
     pub(super) has_conditions: bool,
-    split_cache: Option<Rc<RefCell<SplitCache>>>,
+    row_indexes: Option<Rc<RefCell<RowIndexCache>>>,
 }
 
 impl ReplicaColumnRules {
@@ -83,16 +83,15 @@ impl NameFilter for AllTables {
 pub(super) enum TableRows<'a> {
     Unchanged,
     Dropped,
-    Rewritten(
-        &'a RowRules,
-        &'a mut RowBlock,
-        Option<&'a RefCell<SplitCache>>,
-    ),
+    Rewritten(&'a RowRules, &'a mut RowBlock),
 }
 
 impl ColumnFilter {
-    /// Filters with conditions share what they split through `split_cache`.
-    pub fn new(rules: ReplicaColumnRules, split_cache: Option<&Rc<RefCell<SplitCache>>>) -> Self {
+    /// Filters with conditions share `row_indexes`.
+    pub fn new(
+        rules: ReplicaColumnRules,
+        row_indexes: Option<&Rc<RefCell<RowIndexCache>>>,
+    ) -> Self {
         let has_conditions = rules.columns().has_conditions();
         Self {
             rules,
@@ -102,7 +101,7 @@ impl ColumnFilter {
             tables: MappedTables::for_replica(),
             block: RowBlock::new(limits::get()),
             has_conditions,
-            split_cache: split_cache.filter(|_| has_conditions).cloned(),
+            row_indexes: row_indexes.filter(|_| has_conditions).cloned(),
         }
     }
 
@@ -173,11 +172,6 @@ impl ColumnFilter {
             .tables
             .resolve(index, self.at, schemas, rules)
             .map_err(RewriteError::Undecidable)?;
-        // The core itself holds one reference.
-        let cache = self
-            .split_cache
-            .as_ref()
-            .filter(|it| Rc::strong_count(it) > 2);
         Ok(
             match (
                 status,
@@ -186,11 +180,36 @@ impl ColumnFilter {
                 (LayoutStatus::Pending, _) => return Err(RewriteError::SchemaPending),
                 (_, None) => TableRows::Dropped,
                 (_, Some(None)) => TableRows::Unchanged,
-                (_, Some(Some(rules))) => {
-                    TableRows::Rewritten(rules, &mut self.block, cache.map(|it| &**it))
-                }
+                (_, Some(Some(rules))) => TableRows::Rewritten(rules, &mut self.block),
             },
         )
+    }
+
+    /// Whether another client of the core has conditions too. For one alone, an index does not pay.
+    #[inline]
+    pub(super) fn shares_indexes(&self) -> bool {
+        // The core itself holds one reference.
+        (self.row_indexes.as_ref()).is_some_and(|it| Rc::strong_count(it) > 2)
+    }
+
+    /// Adds the rows that may pass of the batch's `table`, whose map was noted. `entry` is that map
+    /// or a rows event. `None` if every row must be tested.
+    pub(super) fn look_up(
+        &mut self,
+        (batch, entry, table): (&Batch, &BatchEntry, usize),
+        candidates: &mut Candidates,
+    ) -> Option<()> {
+        let header = RowsHeader::parse(batch.event(entry), batch.format().table_id_len()).ok()?;
+        let TableRows::Rewritten(..) = self.rules_for(header).ok()? else {
+            return None;
+        };
+        let index = self.tables.find(header.table_id)?;
+        let rules = self.tables.get(index).layout()?.row_rules.as_ref()?;
+        let (mut indexes, (_, map)) = (
+            self.row_indexes.as_ref()?.borrow_mut(),
+            self.tables.logged_map(index),
+        );
+        indexes.look_up((batch, table), (map, rules), candidates)
     }
 
     /// Whether SQL that names the table could reveal hidden values.

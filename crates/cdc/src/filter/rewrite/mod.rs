@@ -7,9 +7,9 @@ mod columns;
 mod output;
 mod payload;
 mod rewritten_rows;
+mod row_index;
 mod rows;
 mod skip;
-mod split_cache;
 mod statement;
 #[cfg(test)]
 mod tests;
@@ -25,7 +25,8 @@ pub use columns::{ColumnFilter, ReplicaColumnRules};
 pub use output::EventSink;
 use output::{HeldEvents, TxnOutput};
 pub use payload::{FilteredPayload, repack};
-pub use split_cache::SplitCache;
+use row_index::Candidates;
+pub use row_index::RowIndexCache;
 
 use super::MatchError;
 use super::statement::NameFilter;
@@ -95,6 +96,9 @@ pub struct EventRewriter {
     verdicts: Vec<Option<TableVerdict>>,
     /// The offset of the next DDL that may change them.
     verdicts_end: u64,
+    candidates: Candidates,
+    /// Whether its events were decompressed, so that no other client has their batch.
+    is_in_payload: bool,
     /// Whether the filter has row conditions, as of the last verdict.
     keeps_maps: bool,
     /// For each XA transaction that is prepared, whether any of it was sent.
@@ -142,6 +146,7 @@ impl EventRewriter {
         self.verdicts.clear();
         self.verdicts.resize(batch.tables().len(), None);
         self.verdicts_end = u64::MAX;
+        self.candidates.begin_batch(batch);
         self.database.0.clear();
     }
 

@@ -160,6 +160,7 @@ fn filter_inner(
         pads_for: None,
         ..options
     });
+    inner.is_in_payload = true;
     let mut len = 0;
     while let Some(batch) = payload.next_batch()? {
         inner.begin_batch(&batch);

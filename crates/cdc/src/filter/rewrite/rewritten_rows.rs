@@ -2,14 +2,101 @@
 
 use binlog::batch::{Batch, BatchEntry};
 use binlog::build::EventHeader;
+use binlog::event::EventType;
+use binlog::plain::PlainTransaction;
 use binlog::rows::{NO_FOREIGN_KEY_CHECKS, RowBlock};
 use binlog::table::full_name;
 
-use super::columns::TableRows;
-use super::{EventRewriter, EventSink, RewriteError};
+use super::columns::{ColumnFilter, TableRows};
+use super::{EventRewriter, EventSink, RewriteError, SubscriptionFilter, TableVerdict};
 use crate::filter::rows::{EventShape, RowError, RowRules};
 
 impl EventRewriter {
+    /// A fast path: sends the transaction that starts `entries` without its body, if the row index
+    /// says that none of that passes. Returns the number of events consumed, which may be zero.
+    #[inline]
+    pub fn emptied_transaction(
+        &mut self,
+        (batch, entries): (&Batch, &[BatchEntry]),
+        filter: &mut SubscriptionFilter<'_>,
+        sink: &mut impl EventSink,
+    ) -> usize {
+        match (&mut filter.columns, entries.first()) {
+            (Some(columns), Some(first))
+                if columns.shares_indexes()
+                    && self.options.pads_for.is_none()
+                    && batch.start_of(first) < self.verdicts_end =>
+            {
+                columns.at.offset = batch.start_of(first);
+            }
+            _ => return 0,
+        }
+        let is_decided = |entry: &BatchEntry| match entry.table() {
+            Some(table) if self.candidates.covers(table) == Some(true) => true,
+            Some(table) => self.is_excluded_or_indexed((batch, entry, table), filter),
+            None => false,
+        };
+        let Some(PlainTransaction {
+            entries: all @ [first, .., xid],
+            database,
+        }) = PlainTransaction::find(batch, entries, is_decided)
+        else {
+            return 0;
+        };
+        if batch.end_of(xid) > self.verdicts_end
+            || !self.is_known_to_pass(database)
+            || !self.candidates.within(batch, first, xid).is_empty()
+        {
+            return 0;
+        }
+        let opening_len = 1 + usize::from(all[1].kind == EventType::QUERY);
+        sink.originals(batch, &all[..opening_len]);
+        sink.original(batch, xid);
+        all.len()
+    }
+
+    /// An error is left for [`EventRewriter::event`] to report.
+    fn is_excluded_or_indexed(
+        &mut self,
+        (batch, entry, table): (&Batch, &BatchEntry, usize),
+        filter: &mut SubscriptionFilter<'_>,
+    ) -> bool {
+        match (
+            self.table_verdict(batch, table, filter),
+            &mut filter.columns,
+        ) {
+            (Ok(TableVerdict::Excluded), _) => entry.is_plain_change(),
+            (Ok(TableVerdict::HasRules), Some(columns))
+                if self.candidates.covers(table).is_none() =>
+            {
+                entry.kind == EventType::TABLE_MAP
+                    && columns.map(batch, entry, true).is_ok()
+                    && self.look_up((batch, entry), columns)
+            }
+            _ => false,
+        }
+    }
+
+    /// Asks the row index about the event's table, once for each batch. Returns whether it was
+    /// answered now.
+    #[inline]
+    pub(super) fn look_up(
+        &mut self,
+        (batch, entry): (&Batch, &BatchEntry),
+        columns: &mut ColumnFilter,
+    ) -> bool {
+        let is_open = |&table: &usize| {
+            columns.shares_indexes()
+                && !self.is_in_payload
+                && self.candidates.covers(table).is_none()
+        };
+        entry.table().filter(is_open).is_some_and(|table| {
+            let found = columns.look_up((batch, entry, table), &mut self.candidates);
+            self.candidates.set_covered(table, found.is_some());
+            found.is_some()
+        })
+    }
+
     /// Returns whether it has sent the statement's end, if the event has that.
     #[inline]
     pub(super) fn rewritten_rows(
@@ -18,21 +105,19 @@ impl EventRewriter {
         rows: TableRows<'_>,
         sink: &mut impl EventSink,
     ) -> Result<bool, RewriteError> {
-        let TableRows::Rewritten(rules, block, cache) = rows else {
+        let TableRows::Rewritten(rules, block) = rows else {
             return Ok(false);
         };
         let mut send_all = || {
-            if let Some(cache) = cache
-                && let Some(block) = cache.borrow_mut().rows(batch, entry, &rules.sizes)?
-            {
-                return self.send_block((batch, entry), rules, block, sink);
-            }
             block.open(
                 batch.bytes(),
                 batch.event(entry),
                 batch.format(),
                 rules.sizes.len(),
             )?;
+            if entry.table().and_then(|it| self.candidates.covers(it)) == Some(true) {
+                block.keep_rows(self.candidates.within(batch, entry, entry));
+            }
             let mut has_ended = false;
             while block.has_more() {
                 block.advance(&rules.sizes, usize::MAX)?;
@@ -40,7 +125,7 @@ impl EventRewriter {
             }
             Ok(has_ended)
         };
-        send_all().map_err(|cause| {
+        send_all().map_err(|cause: RowError| {
             let name = entry.table().map(|it| full_name(&batch.tables()[it]));
             RewriteError::Undecidable(format!("{}: {cause}", name.unwrap_or_default()))
         })

@@ -124,14 +124,11 @@ impl EventRewriter {
                 .table()
                 .is_some_and(|it| self.verdicts[it] == Some(TableVerdict::Whole))
         };
-        let (known_database, may_pass) = &self.database;
         match PlainTransaction::find(batch, entries, passes) {
             Some(PlainTransaction {
                 entries: entries @ [.., last],
                 database,
-            }) if batch.end_of(last) <= limit
-                && (database.is_empty() || (*may_pass && database == known_database)) =>
-            {
+            }) if batch.end_of(last) <= limit && self.is_known_to_pass(database) => {
                 sink.originals(batch, entries);
                 entries.len()
             }
@@ -197,7 +194,7 @@ impl EventRewriter {
     }
 
     #[inline]
-    fn table_verdict(
+    pub(super) fn table_verdict(
         &mut self,
         batch: &Batch,
         table: usize,
@@ -291,6 +288,9 @@ impl EventRewriter {
                 ));
             }
         };
+        if let (TableVerdict::HasRules, Some(columns)) = (verdict, &mut filter.columns) {
+            self.look_up((batch, entry), columns);
+        }
         let statement = &mut self.transaction.statement;
         if verdict == TableVerdict::Whole
             && statement.holds_text

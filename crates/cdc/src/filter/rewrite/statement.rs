@@ -73,6 +73,12 @@ impl EventRewriter {
         })?)
     }
 
+    /// Whether a BEGIN with this default database can be sent as it is, without asking the filter.
+    #[inline]
+    pub(super) fn is_known_to_pass(&self, database: &[u8]) -> bool {
+        database.is_empty() || (self.database.1 && database == self.database.0)
+    }
+
     #[inline]
     fn database_may_pass(
         &mut self,

@@ -12,7 +12,7 @@ use binlog::charset::Charset;
 use crate::schema::collation;
 
 /// A collation without contractions that has one level of weights.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq)]
 pub(super) struct Collation {
     pub charset: Charset,
     /// `None` compares the characters' codes.
@@ -43,6 +43,13 @@ struct Run {
     first: u32,
     step: u32,
     weights: Box<[u16]>,
+}
+
+/// Each table is loaded once.
+impl PartialEq for WeightTable {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self, other)
+    }
 }
 
 impl WeightTable {

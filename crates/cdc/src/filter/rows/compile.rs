@@ -6,6 +6,7 @@ use binlog::table::{TableName, full_name};
 use binlog::value::ColumnCodec;
 use jiff::tz::TimeZone;
 
+use super::key_ranges::KeyRanges;
 use super::mask::{CellMask, Mask};
 use super::predicate::Predicate;
 use super::{ColumnAction, RowRules};
@@ -59,6 +60,7 @@ impl RowRules {
                         .iter()
                         .any(|&it| matches!(sizes[it], CellSize::Compressed(_))),
                 sizes,
+                key_ranges: condition.as_ref().and_then(KeyRanges::of),
                 condition,
                 tested,
                 columns,

@@ -4,6 +4,7 @@
 mod collation;
 mod compile;
 mod constant;
+mod key_ranges;
 mod mask;
 mod predicate;
 mod write;
@@ -12,6 +13,8 @@ use binlog::DecodeError;
 use binlog::rows::{Cell, CellSize, Operation, RowBlock, RowImage};
 
 pub use self::compile::{RowsConsumer, check_ddl};
+pub(crate) use self::key_ranges::IndexColumn;
+use self::key_ranges::KeyRanges;
 use self::mask::CellMask;
 pub use self::mask::{Mask, MaskKey};
 use self::predicate::Predicate;
@@ -26,6 +29,7 @@ pub(crate) struct RowRules {
     /// How to split the rows that it is given.
     pub sizes: Vec<CellSize>,
     condition: Option<Condition<Predicate>>,
+    pub key_ranges: Option<KeyRanges>,
     /// The columns that the condition reads.
     tested: Vec<usize>,
     columns: Vec<ColumnAction>,

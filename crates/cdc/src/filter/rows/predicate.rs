@@ -12,6 +12,7 @@ use jiff::tz::TimeZone;
 
 use super::collation::{Collation, PatternPart};
 use super::constant::{self, ExactNumber};
+use super::key_ranges::{IndexColumn, KeyRanges, integer_key, text_key};
 use crate::change::text::charset;
 use crate::schema::table::{ColumnSchema, TypeKind};
 use crate::sql::condition::{ColumnTest, Literal, Operator, TestKind};
@@ -98,6 +99,37 @@ impl Predicate {
             column: index,
             codec,
             kind,
+        })
+    }
+
+    /// `None` unless it holds only for some integers or times, or for one string.
+    pub(super) fn key_ranges(&self) -> Option<KeyRanges> {
+        let PredicateKind::Compare(operator, other) = &self.kind else {
+            return None;
+        };
+        let open_ends = (
+            operator.holds(Ordering::Less),
+            operator.holds(Ordering::Greater),
+        );
+        let (collation, range) = match (other, open_ends) {
+            (Comparand::Integer(number), (true, false)) => (None, i64::MIN..=integer_key(*number)),
+            (Comparand::Integer(number), (false, true)) => (None, integer_key(*number)..=i64::MAX),
+            (Comparand::Integer(number), (false, false)) => {
+                (None, integer_key(*number)..=integer_key(*number))
+            }
+            (Comparand::Text(text, weights), (false, false)) if text.labels.is_none() => {
+                let key = text_key(text.collation, weights.iter().copied());
+                (Some(text.collation), key..=key)
+            }
+            _ => return None,
+        };
+        Some(KeyRanges {
+            column: IndexColumn {
+                column: self.column,
+                codec: self.codec,
+                collation,
+            },
+            ranges: vec![range],
         })
     }
 
@@ -264,7 +296,7 @@ impl Comparand {
 }
 
 #[inline]
-fn integer_of(value: Value<'_>) -> i128 {
+pub(super) fn integer_of(value: Value<'_>) -> i128 {
     match value {
         Value::Int(number) => number.into(),
         Value::UInt(number) | Value::Bit(number) => number.into(),

@@ -1,0 +1,194 @@
+//! An index of a batch's rows by one column, which the clients of a core with row conditions share.
+//!
+//! Each client then reads only the rows that may pass its condition. It is sent the same events as
+//! without the index.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use binlog::batch::{Batch, BatchEntry};
+use binlog::event::EventType;
+use binlog::rows::RowBlock;
+use bytes::Bytes;
+
+use crate::filter::rows::{IndexColumn, RowRules};
+use crate::limits;
+use crate::memory::{MEMORY, MemoryUse, Reservation};
+
+const BYTES_MAX: usize = 16 << 20;
+const BATCHES_MAX: usize = 64;
+/// A longer batch holds a large event, which is not worth keeping alive.
+const BATCH_LEN_MAX: usize = 1 << 20;
+
+/// The indexes of a core's latest batches. The oldest are dropped first.
+pub struct RowIndexCache {
+    batches: VecDeque<IndexedBatch>,
+    block: RowBlock,
+    memory: Reservation,
+}
+
+struct IndexedBatch {
+    /// Its address identifies the batch, and is not reused while it is held.
+    bytes: Bytes,
+    /// For each table of the batch.
+    tables: Vec<Vec<TableIndex>>,
+    memory_size: usize,
+}
+
+struct TableIndex {
+    /// The table map after its table id.
+    map: Vec<u8>,
+    column: IndexColumn,
+    /// Each row with the key of each of its images, ascending. `None` if some event of the table has
+    /// another map, or anything but full images.
+    rows: Option<Vec<(i64, Range<u32>)>>,
+}
+
+/// The rows of the current batch that may pass one client's conditions.
+#[derive(Default)]
+pub(super) struct Candidates {
+    /// For each table of the batch, whether `rows` covers it, once that was asked.
+    tables: Vec<Option<bool>>,
+    /// Where they are in the batch's bytes, ascending.
+    rows: Vec<Range<u32>>,
+}
+
+impl Default for RowIndexCache {
+    fn default() -> Self {
+        Self {
+            batches: VecDeque::new(),
+            block: RowBlock::new(limits::get()),
+            memory: MEMORY.reservation(MemoryUse::SharedPackets),
+        }
+    }
+}
+
+impl RowIndexCache {
+    /// Adds the rows of the batch's `table` that may pass `rules`, which were compiled for `map`.
+    /// `None` if the client must test every row.
+    pub(super) fn look_up(
+        &mut self,
+        (batch, table): (&Batch, usize),
+        (map, rules): (&[u8], &RowRules),
+        candidates: &mut Candidates,
+    ) -> Option<()> {
+        let wanted = rules.key_ranges.as_ref()?;
+        let place = self.place_of(batch)?;
+        let indexed = &mut self.batches[place];
+        let indexes = indexed.tables.get_mut(table)?;
+        let is_wanted = |it: &TableIndex| it.column == wanted.column && it.map == map;
+        let found = indexes.iter().position(is_wanted).unwrap_or_else(|| {
+            let rows = index_rows(&mut self.block, (batch, table), (map, rules), wanted.column);
+            self.block.close();
+            let bytes = map.len() + rows.as_ref().map_or(0, |it| size_of_val(&it[..]));
+            self.memory.grow(bytes);
+            indexed.memory_size += bytes;
+            let (map, column) = (map.to_vec(), wanted.column);
+            indexes.push(TableIndex { map, column, rows });
+            indexes.len() - 1
+        });
+        let (rows, known) = (indexes[found].rows.as_ref()?, candidates.rows.len());
+        for keys in &wanted.ranges {
+            let from = &rows[rows.partition_point(|it| it.0 < *keys.start())..];
+            let matching = &from[..from.partition_point(|it| it.0 <= *keys.end())];
+            if candidates.rows.len() - known + matching.len() > rows.len().div_ceil(2) {
+                candidates.rows.truncate(known);
+                return None;
+            }
+            (candidates.rows).extend(matching.iter().map(|it| it.1.clone()));
+        }
+        if candidates.rows.len() > known {
+            candidates.rows.sort_unstable_by_key(|it| it.start);
+            candidates.rows.dedup();
+        }
+        Some(())
+    }
+
+    fn place_of(&mut self, batch: &Batch) -> Option<usize> {
+        let bytes = Some(batch.bytes()).filter(|it| it.len() <= BATCH_LEN_MAX)?;
+        let is_it = |it: &IndexedBatch| std::ptr::eq(&it.bytes[..], &bytes[..]);
+        if let Some(place) = self.batches.iter().rposition(is_it) {
+            return Some(place);
+        }
+        let bytes_max = BYTES_MAX.min(MEMORY.bound(MemoryUse::SharedPackets, 0));
+        while (self.memory.bytes() > bytes_max || self.batches.len() == BATCHES_MAX)
+            && let Some(oldest) = self.batches.pop_front()
+        {
+            self.memory.shrink(oldest.memory_size);
+        }
+        self.memory.grow(bytes.len());
+        self.batches.push_back(IndexedBatch {
+            bytes: bytes.clone(),
+            tables: batch.tables().iter().map(|_| Vec::new()).collect(),
+            memory_size: bytes.len(),
+        });
+        Some(self.batches.len() - 1)
+    }
+}
+
+/// Leaves bad rows to the client's own pass, which reports them.
+fn index_rows(
+    block: &mut RowBlock,
+    (batch, table): (&Batch, usize),
+    (map, rules): (&[u8], &RowRules),
+    column: IndexColumn,
+) -> Option<Vec<(i64, Range<u32>)>> {
+    let mut rows = Vec::new();
+    for entry in (batch.entries().iter()).filter(|it| it.table() == Some(table)) {
+        let event = Some(batch.event(entry)).filter(|_| entry.is_plain_change())?;
+        if entry.kind == EventType::TABLE_MAP {
+            (event.body().get(batch.format().table_id_len()..)).filter(|it| *it == map)?;
+            continue;
+        }
+        let width = rules.sizes.len();
+        block
+            .open(batch.bytes(), event, batch.format(), width)
+            .ok()?;
+        block.advance(&rules.sizes, usize::MAX).ok()?;
+        let parts = Some(block.parts()).filter(|it| it.is_full && !block.has_more())?;
+        let images = parts.present.len();
+        for row in 0..block.row_count {
+            let place = parts.bounds[row * images]..parts.bounds[(row + 1) * images];
+            let (before, after) = block.row(row);
+            let (old, new) = (column.key(before).ok()?, column.key(after).ok()?);
+            let keys = old.into_iter().chain(new.filter(|_| new != old));
+            rows.extend(keys.map(|key| (key, place.clone())));
+        }
+    }
+    rows.sort_unstable_by_key(|it| it.0);
+    rows.shrink_to_fit();
+    Some(rows)
+}
+
+impl Candidates {
+    pub(super) fn begin_batch(&mut self, batch: &Batch) {
+        self.tables.clear();
+        self.tables.resize(batch.tables().len(), None);
+        self.rows.clear();
+    }
+
+    /// Whether the table is indexed, if that was asked.
+    #[inline]
+    pub(super) fn covers(&self, table: usize) -> Option<bool> {
+        self.tables[table]
+    }
+
+    pub(super) fn set_covered(&mut self, table: usize, is_covered: bool) {
+        self.tables[table] = Some(is_covered);
+    }
+
+    /// Those in the events from `first` to `last`, of the tables that it covers.
+    #[inline]
+    pub(super) fn within(
+        &self,
+        batch: &Batch,
+        first: &BatchEntry,
+        last: &BatchEntry,
+    ) -> &[Range<u32>] {
+        let is_before =
+            |offset: u64| move |it: &Range<u32>| batch.start() + u64::from(it.start) < offset;
+        let from = &self.rows[self.rows.partition_point(is_before(batch.start_of(first)))..];
+        let is_inside = is_before(batch.end_of(last));
+        &from[..from.iter().take_while(|it| is_inside(it)).count()]
+    }
+}
