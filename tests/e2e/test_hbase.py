@@ -1,4 +1,4 @@
-"""The HBase sink against a real HBase behind a stand-in for its gateway, judged by HBase's own client."""
+"""The HBase sink against a real HBase and its REST gateway, judged by HBase's own client."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""A real HBase in standalone mode, behind a stand-in for its REST gateway. See jvm/HbaseNode.java."""
+"""A real HBase in standalone mode, with its REST gateway. See jvm/HbaseNode.java."""
 
 import base64
 import json
@@ -12,7 +12,7 @@ from harness import java, ports, seccomp
 from harness.process import Process
 from harness.wait import DEADLINE, until
 
-ARTIFACTS = ("org.apache.hbase:hbase-server:2.6.4-hadoop3",)
+ARTIFACTS = ("org.apache.hbase:hbase-rest:2.6.1",)
 
 _SERVER_TIME = 2**63 - 1
 _OPENED = ("java.nio", "sun.nio.ch", "java.lang", "java.lang.reflect", "java.util", "jdk.internal.misc")
@@ -24,11 +24,11 @@ def jars() -> Path:
 
 
 class Hbase:
-    """Tests read and set it up with HBase's own client, and not through the stand-in's resources."""
+    """Tests read and set it up with HBase's own client, and not through the gateway."""
 
     def __init__(self) -> None:
         self.directory = Path(tempfile.mkdtemp(prefix="binrelay-hbase-"))
-        self._ports = [ports.reserve(), ports.reserve()]
+        self._ports = [ports.reserve() for _ in range(3)]
         self.port = self._ports[0]
         self.url = f"http://{ports.HOST}:{self.port}"
         (self.directory / "log4j.properties").write_text(
@@ -39,13 +39,15 @@ class Hbase:
             *java.FRUGAL,
             *(f"--add-opens=java.base/{package}=ALL-UNNAMED" for package in _OPENED),
             f"-Dlog4j.configuration=file:{self.directory}/log4j.properties",
+            # Hadoop brings an older servlet API, which must not come first.
+            f"-Xbootclasspath/a:{jars() / 'javax.servlet-api-3.1.0.jar'}",
             "-Dsun.net.httpserver.nodelay=true",
         ]
         arguments = map(str, [self.directory, *self._ports])
         command = java.command(jars(), java.SOURCES / "HbaseNode.java", *arguments, heap="512m", options=options)
         never_sync = seccomp.answer(seccomp.SYNC_CALLS, 0)
         self._process = Process(command, self.directory / "node.log", before_exec=never_sync)
-        until(lambda: ports.is_open(self.port, self._process.check), "HBase to start", 300)
+        until(lambda: ports.is_open(self._ports[-1], self._process.check), "HBase to start", 300)
 
     def close(self) -> None:
         self._process.kill()
@@ -71,5 +73,5 @@ class Hbase:
         return [base64.b64decode(it) for it in self._ask("bytes", *(word for value in values for word in value))]
 
     def _ask(self, *words: str) -> Any:
-        with _OPENER.open(f"{self.url}/-", json.dumps(words).encode(), DEADLINE) as reply:
+        with _OPENER.open(f"http://{ports.HOST}:{self._ports[-1]}", json.dumps(words).encode(), DEADLINE) as reply:
             return json.load(reply)
