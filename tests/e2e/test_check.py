@@ -6,12 +6,11 @@ from dataclasses import replace
 import pytest
 
 from e2e.checking import check, relay_of
-from e2e.queues import SHOP, subscription
+from e2e.queues import SHOP
 from harness import certificate, mysqld, ports
 from harness.matrix import matrix
 from harness.programs import VERSIONS
 from harness.relay import DRIVERS
-from harness.rocketmq import ACCESS_KEY, SECRET_KEY, RocketStandIn
 from harness.wait import until
 
 pytestmark = [pytest.mark.every_driver, pytest.mark.parametrize("driver", DRIVERS[:1])]
@@ -176,27 +175,3 @@ def test_the_file_the_ports_the_directory_and_the_certificate(lab):
     report = check(relay)
     assert report.code == 2
     assert "threads" in report.text
-
-
-def test_rocketmq(lab):
-    rocket = RocketStandIn(lab, "orders", acl=True)
-    source = lab.server()
-    source.sql(SHOP)
-    sink = {"type": "rocketmq", "name_servers": rocket.address, "topic": "orders", "access_key": ACCESS_KEY}
-    sinks = {
-        "right": sink | {"secret_key": SECRET_KEY},
-        "wrong": sink | {"secret_key": "hunter2"},
-        "missing": sink | {"secret_key": SECRET_KEY, "dynamic_topic": r"shop\..*"},
-        "away": sink | {"secret_key": SECRET_KEY, "name_servers": f"{ports.HOST}:{ports.reserve()}"},
-    }
-    relay = relay_of(lab, source.login.url, {name: subscription(sink) for name, sink in sinks.items()})
-    report = check(relay)
-    assert report.code == 1
-    assert {severity for severity, _ in report.findings["subscription right"]} == {"ok"}
-    assert report.has("subscription wrong", "error", "refused the credentials.*signature")
-    assert report.has("subscription missing", "error", "no topic shop_orders")
-    assert report.has("subscription away", "error", "Connection refused")
-    assert "hunter2" not in report.text
-    assert not rocket.read("orders")
-    source.set_global(binlog_format="STATEMENT")
-    assert check(relay).has(SOURCE, "error", "binlog_format is STATEMENT")

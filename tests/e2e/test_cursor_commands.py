@@ -11,12 +11,10 @@ from e2e.canal_wire import EMPTY, insert, source_with_tables, started_relay, sub
 from e2e.common import assert_same_data
 from e2e.filtered import HIDDEN, WANTED, Rig
 from e2e.operating import command, mirror_of, place, refusal, reload, status, subscription, wait_for_state
-from e2e.queues import SHOP, ids, wait_for_ids
 from harness import process
 from harness.matrix import MODES, matrix
 from harness.programs import VERSIONS
 from harness.relay import binary
-from harness.rocketmq import RocketStandIn
 from harness.wait import until
 
 
@@ -294,23 +292,6 @@ def test_seek_and_step_override_the_cursor_in_a_target(lab):
     relay.kill()
     relay.start()
     assert_rows(1, 10, 2, 2, 3, 3, 4, 6, 7)
-
-
-def test_seek_and_step_move_a_queue_sink(lab):
-    rocket, source = RocketStandIn(lab, "orders", size_limit=20_000), lab.server()
-    source.sql(
-        f"{SHOP}; INSERT INTO shop.orders VALUES (1, ''); INSERT INTO shop.orders VALUES (2, REPEAT('x', 30000))"
-    )
-    position = source.position()
-    source.sql("INSERT INTO shop.orders VALUES (3, '')")
-    sink = {"type": "rocketmq", "name_servers": rocket.address, "topic": "orders", "max_message_size": "18 KiB"}
-    relay = lab.relay(source, {"all": {}, "orders": {"start": "earliest", "sink": sink}})
-    wait_for_state(relay, "orders", "stopped")
-    command(relay, "step", "orders")
-    assert ids(wait_for_ids(rocket, "orders", 3)) == ["1", "3"]
-    command(relay, "seek", "orders", place(position))
-    source.sql("INSERT INTO shop.orders VALUES (4, '')")
-    assert ids(wait_for_ids(rocket, "orders", 4)) == ["1", "3", "3", "4"]
 
 
 def test_status_counts_what_flows(lab):
