@@ -255,7 +255,8 @@ impl Gateway {
         self.http
             .call(HttpRequest::new(Method::DELETE, scanner))
             .await?;
-        if response.status == 204 {
+        // The gateway finds that a table is missing only when its scanner is first read.
+        if matches!(response.status, 204 | 404) {
             return Ok(Vec::new());
         }
         let rows = response.parse::<CellSet>()?.rows;
