@@ -5,7 +5,7 @@ mod check;
 mod completions;
 mod cursor_admin;
 mod demo;
-mod import_canal;
+mod import;
 mod logging;
 mod match_names;
 mod progress;
@@ -87,7 +87,9 @@ enum Command {
     /// Say whether tables pass a filter, and by which pattern
     Match(match_names::Args),
     /// Print the configuration that matches a Canal server's, with its clients' positions
-    ImportCanal(import_canal::Args),
+    ImportCanal(import::CanalArgs),
+    /// Print the configuration that matches a Debezium connector's, with its stored offset
+    ImportDebezium(import::DebeziumArgs),
     /// Show or reload table schemas
     #[command(subcommand)]
     Schema(schema::Args),
@@ -131,7 +133,8 @@ pub fn main() -> ExitCode {
         Command::Undo(args) => undo::run(*args),
         Command::Verify(args) => verify::run(args),
         Command::Match(args) => match_names::run(args),
-        Command::ImportCanal(args) => import_canal::run(args),
+        Command::ImportCanal(args) => import::canal(args),
+        Command::ImportDebezium(args) => import::debezium(args),
         Command::Schema(args) => schema::run(args),
     };
     outcome.unwrap_or_else(|error| {

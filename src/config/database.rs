@@ -24,10 +24,10 @@ use sinks::database::added::AddedColumn;
 use sinks::database::dead_letters::OnRefusedRow;
 use sinks::database::mapping::{Mapping, TableSelector, TargetName};
 
-use super::ConfigError;
 use super::de::{NonEmpty, parsed};
 use super::document::Entry;
 use super::keys::{Keys, keys_of};
+use super::{ConfigError, lookup};
 
 /// The keys that every sink for a database has.
 pub(super) const SINK_KEYS: Keys = &[
@@ -105,6 +105,7 @@ pub(super) fn settings<Own>(
         columns: Vec::new(),
         only_listed_columns: false,
         added: added_columns(sink, sink)?,
+        lookups: Vec::new(),
         options: fallback,
     };
     let mut mappings: Vec<Mapping<Own>> = Vec::new();
@@ -142,6 +143,7 @@ pub(super) fn settings<Own>(
             columns: (section.get("columns")).map_or(Ok(Vec::new()), |it| columns(&it))?,
             only_listed_columns: keys.only_listed_columns,
             added: added_columns(&section, sink)?,
+            lookups: section.read_list("lookup", lookup::read)?,
             options: own(&section)?,
         };
         let is_key = |it: &&AddedColumn| {
@@ -202,7 +204,7 @@ fn exact_name(text: &str) -> Result<String, String> {
 }
 
 /// A table of source names and target names, or a list of names that stay.
-fn columns(entry: &Entry<'_>) -> Result<Vec<(String, String)>, ConfigError> {
+pub(super) fn columns(entry: &Entry<'_>) -> Result<Vec<(String, String)>, ConfigError> {
     let is_table = entry.is_table();
     let items = if is_table {
         entry.children()?

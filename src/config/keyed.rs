@@ -1,28 +1,19 @@
 //! The sections of the `elasticsearch` and `hbase` sinks.
 
-use std::time::Duration;
-
-use base64::Engine;
-use base64::engine::general_purpose::STANDARD;
 use binlog::table::TableName;
-use cdc::url::Secret;
-use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 use sinks::database::mapping::TargetName;
-use sinks::elasticsearch::{ElasticsearchSettings, IndexOptions, check_index_name};
+use sinks::elasticsearch::{ElasticsearchSettings, IndexOptions, Relation, check_index_name};
 use sinks::hbase::encoding::CellEncoding;
 use sinks::hbase::{HbaseSettings, TableOptions, check_table_name};
-use sinks::http::HttpSettings;
 use sinks::keyed::KeyedSettings;
 use sinks::keyed::OnTruncate;
 
 use super::de::{NonEmpty, parsed};
 use super::document::Entry;
 use super::keys::{Keys, keys_of};
-use super::values::Period;
-use super::{ConfigError, database};
+use super::{ConfigError, database, http};
 
-const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 const POSITION_INDEX: &str = "binrelay-positions";
 const POSITION_TABLE: &str = "binrelay_positions";
 const KEY_WIDTH_MAX: usize = 100;
@@ -35,17 +26,11 @@ parsed! {
     KeyWidth(usize) = key_width;
 }
 
-/// The keys that both sinks have, besides [`URL_KEYS`].
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct CommonKeys {
-    user: Option<NonEmpty>,
-    password: Option<String>,
-    timeout: Option<Period>,
     on_truncate: OnTruncate,
 }
-
-const URL_KEYS: Keys = &["url", "ca_file"];
 
 #[derive(Deserialize)]
 struct ElasticsearchKeys {
@@ -54,10 +39,19 @@ struct ElasticsearchKeys {
     position_index: Option<IndexName>,
 }
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
+#[serde(default)]
 struct IndexKeys {
-    #[serde(default)]
     json_columns: Vec<NonEmpty>,
+    routing: Vec<NonEmpty>,
+}
+
+#[derive(Deserialize)]
+struct JoinKeys {
+    field: NonEmpty,
+    name: NonEmpty,
+    #[serde(default)]
+    parent: Vec<NonEmpty>,
 }
 
 /// The sink's section sets these for all tables, and a mapping for its own.
@@ -77,7 +71,7 @@ struct HbaseKeys {
 
 pub(super) fn elasticsearch(section: &Entry<'_>) -> Result<ElasticsearchSettings, ConfigError> {
     section.check_keys(&[
-        URL_KEYS,
+        http::KEYS,
         keys_of::<CommonKeys>(),
         keys_of::<ElasticsearchKeys>(),
         database::SINK_KEYS,
@@ -86,29 +80,45 @@ pub(super) fn elasticsearch(section: &Entry<'_>) -> Result<ElasticsearchSettings
     let (keys, common): (ElasticsearchKeys, CommonKeys) = (section.read()?, section.read()?);
     let index_options = |mapping: &Entry<'_>| {
         check_target(mapping, check_index_name)?;
-        let listed = mapping.read::<IndexKeys>()?.json_columns;
-        let json_columns = listed.into_iter().map(|it| it.0).collect();
-        Ok(IndexOptions { json_columns })
+        let keys: IndexKeys = mapping.read()?;
+        let names = |list: Vec<NonEmpty>| list.into_iter().map(|it| it.0).collect();
+        let join = mapping
+            .get("join")
+            .map(|it| it.read_section::<JoinKeys>())
+            .transpose()?;
+        Ok(IndexOptions {
+            json_columns: names(keys.json_columns),
+            routing: names(keys.routing),
+            relation: join.map(|it| Relation {
+                field: it.field.0,
+                name: it.name.0,
+                parent: names(it.parent),
+            }),
+        })
     };
     Ok(ElasticsearchSettings {
         keyed: KeyedSettings {
             database: database::settings(
                 section,
-                keys_of::<IndexKeys>(),
+                &["json_columns", "routing", "join", "lookup"],
                 IndexOptions::default(),
                 index_options,
             )?,
             position_container: keys.position_index.map_or(POSITION_INDEX.into(), |it| it.0),
             on_truncate: common.on_truncate,
         },
-        http: http(section, common, keys.api_key, "http://localhost:9200")?,
+        http: http::settings(
+            section,
+            keys.api_key.map(|it| it.0),
+            "http://localhost:9200",
+        )?,
         adds_fields: keys.add_fields.unwrap_or(true),
     })
 }
 
 pub(super) fn hbase(section: &Entry<'_>) -> Result<HbaseSettings, ConfigError> {
     section.check_keys(&[
-        URL_KEYS,
+        http::KEYS,
         keys_of::<CommonKeys>(),
         TABLE_DEFAULT_KEYS,
         keys_of::<HbaseKeys>(),
@@ -132,7 +142,7 @@ pub(super) fn hbase(section: &Entry<'_>) -> Result<HbaseSettings, ConfigError> {
             position_container: keys.position_table.map_or(POSITION_TABLE.into(), |it| it.0),
             on_truncate: common.on_truncate,
         },
-        http: http(section, common, None, "http://localhost:8080")?,
+        http: http::settings(section, None, "http://localhost:8080")?,
     })
 }
 
@@ -203,69 +213,6 @@ fn family(name: &str) -> Result<String, String> {
         )),
         false => Ok(name.to_owned()),
     }
-}
-
-fn http(
-    sink: &Entry<'_>,
-    keys: CommonKeys,
-    api_key: Option<ApiKey>,
-    example: &str,
-) -> Result<HttpSettings, ConfigError> {
-    let (mut urls, mut logins) = (Vec::new(), Vec::new());
-    for item in sink.get("url").iter().flat_map(Entry::items) {
-        // Not quoted, since it may hold a password.
-        let (url, login) = split_url(&item.url()?).ok_or_else(|| {
-            item.error(format!(
-                "give one URL such as {example:?}, or an array of them"
-            ))
-        })?;
-        urls.push(url);
-        logins.extend(login.map(|login| format!("Basic {}", STANDARD.encode(login))));
-    }
-    if urls.is_empty() {
-        return Err(sink.error(format!("`url` is missing; add url = {example:?}")));
-    }
-    match (keys.user, keys.password) {
-        (Some(NonEmpty(user)), Some(password)) => {
-            logins.push(format!(
-                "Basic {}",
-                STANDARD.encode(format!("{user}:{password}"))
-            ));
-        }
-        (None, None) => {}
-        _ => return Err(sink.error("give both `user` and `password`, or neither")),
-    }
-    logins.extend(api_key.map(|it| it.0));
-    logins.dedup();
-    if logins.len() > 1 {
-        return Err(sink.error("there is more than one login; give one, which all servers take"));
-    }
-    if let Some(unused) = sink.get("ca_file")
-        && !urls.iter().any(|url| url.starts_with("https:"))
-    {
-        unused.warn("it has no effect, since the `url` does not start with https://");
-    }
-    Ok(HttpSettings {
-        urls,
-        authorization: logins.pop().map(Secret::new),
-        ca_file: (sink.get("ca_file").map(|it| it.file_path())).transpose()?,
-        timeout: keys.timeout.map_or(DEFAULT_TIMEOUT, |it| it.0),
-    })
-}
-
-/// The URL without its login or a last slash, and the login.
-fn split_url(text: &str) -> Option<(String, Option<Vec<u8>>)> {
-    let (scheme, rest) = text.trim().split_once("://")?;
-    let scheme = Some(scheme.to_lowercase()).filter(|it| it == "http" || it == "https")?;
-    let (login, place) = (rest.rsplit_once('@')).map_or((None, rest), |it| (Some(it.0), it.1));
-    let url = format!("{scheme}://{}", place.trim_end_matches('/'));
-    let parsed = url.parse::<ureq::http::Uri>().ok()?;
-    let (host, authority) = (parsed.host()?, parsed.authority()?.as_str());
-    let is_sound = !host.is_empty()
-        && (authority == host || parsed.port().is_some())
-        && !place.contains(['?', '#', ','])
-        && login.is_none_or(|login| login.contains(':') && !login.contains("://"));
-    is_sound.then(|| (url, login.map(|it| percent_decode_str(it).collect())))
 }
 
 #[cfg(test)]

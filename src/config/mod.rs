@@ -1,14 +1,21 @@
 //! Reads the configuration file into [`Settings`].
 
+mod brokers;
 mod cluster;
 mod database;
 mod de;
+mod debezium;
 mod digests;
 mod document;
+mod http;
 mod import;
 mod keyed;
 mod keys;
 mod limits;
+mod lookup;
+mod queue;
+#[cfg(feature = "redis")]
+mod redis;
 mod sections;
 mod sink;
 mod source;
@@ -19,6 +26,7 @@ mod subscription;
 mod tests;
 mod values;
 mod variables;
+mod webhook;
 
 use std::fmt;
 use std::net::SocketAddr;
@@ -29,7 +37,7 @@ use cdc::filter::TableRules;
 use cdc::reloadable::Reloadable;
 use cdc::url::ServerUrl;
 use document::Document;
-pub(crate) use import::import;
+pub(crate) use import::{Import, import, import_debezium};
 use jiff::tz::TimeZone;
 pub(crate) use values::{duration, size};
 use variables::Variables;

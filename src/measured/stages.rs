@@ -63,8 +63,7 @@ impl Batches {
             time_zone: TimeZone::UTC,
             canal_gtids: false,
             name: "main".into(),
-            schemas: false,
-            decimals: Default::default(),
+            debezium: Default::default(),
         };
         let mut encoder = format.map(|format| ChangeEncoder::new(format, options));
         let setup = StreamConfig {

@@ -157,6 +157,7 @@ impl SinkTask {
                     start: (subscription.snapshot == SnapshotMode::Never)
                         .then(|| subscription.start.to_string()),
                     log: host.clone(),
+                    source: host.clone(),
                     cursor: host.clone(),
                     status: host,
                     reloads: self.reloads.clone(),

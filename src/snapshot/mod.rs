@@ -9,6 +9,7 @@ mod keyed;
 mod keyless;
 mod planner;
 mod progress;
+mod queries;
 mod sample;
 mod session;
 mod table;
@@ -27,6 +28,7 @@ use cdc::filter::{ConsumerKind, Matcher, TableFilter, TableRules};
 use cdc::schema::SchemaHistory;
 
 pub(crate) use self::planner::is_copyable;
+pub(crate) use self::queries::SourceQueries;
 pub(crate) use self::table::quoted_name;
 use crate::client::ClientError;
 use crate::feed::{ChangeError, Role, SnapshotQueue, Subscriber};
@@ -167,6 +169,10 @@ impl Snapshots {
     /// Starts a worker, in place of any that has another version of the job.
     pub(crate) fn start(&self, job: SnapshotJob) -> io::Result<()> {
         self.start_with(job, worker::run)
+    }
+
+    pub(crate) fn start_queries(&self) -> io::Result<SourceQueries> {
+        SourceQueries::start(Arc::clone(&self.source))
     }
 
     /// Starts a worker that generates the rows of the sample source.

@@ -10,6 +10,7 @@ use cdc::snapshot::chunk::key_columns;
 use cdc::snapshot::{Deferral, EntryBody, SnapshotReason, SnapshotStart, parents_of};
 
 use super::definitions::DefinitionReader;
+use super::session::SessionContext;
 use super::session::SourceSession;
 use super::window::{LogWindow, Until, WatchedTables};
 use super::worker::Context;

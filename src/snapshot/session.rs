@@ -7,9 +7,8 @@ use binlog::position::LogOffset;
 use cdc::protocol::mysql::reply::{Row, ServerError};
 use cdc::url::ServerUrl;
 
-use super::SnapshotResult;
 use super::commit_clock::CommitClock;
-use super::worker::Context;
+use super::{SnapshotResult, SnapshotSource};
 use crate::client::{BinlogStatus, ClientError, Connection};
 use crate::feed::StartPosition;
 use crate::runtime;
@@ -40,6 +39,42 @@ pub(super) fn remedy(error: &ClientError) -> &'static str {
         }
         Some(ServerError::ACCESS_DENIED) => "; check the credentials in `url` and `snapshot_url`",
         _ => "",
+    }
+}
+
+/// Whoever uses a [`SourceSession`].
+pub(super) trait SessionContext {
+    fn source(&self) -> &SnapshotSource;
+
+    /// Shows `reason` in the status until the result is dropped.
+    fn waiting_for(&self, reason: &str) -> Box<dyn std::any::Any>;
+
+    fn timeline(&self) -> u32 {
+        self.source().log.timeline_of(u64::MAX)
+    }
+
+    /// Fails when the log moves on to another server.
+    async fn failover<T>(&self) -> SnapshotResult<T> {
+        let (log, timeline) = (&self.source().log, self.timeline());
+        log.watch().until(|| self.timeline() != timeline).await;
+        Err("the source has failed over".to_owned().into())
+    }
+
+    /// Waits until `find` gives something. It is tried again whenever the log or its schemas change.
+    async fn wait_for_log<T>(
+        &self,
+        reason: &str,
+        mut find: impl FnMut() -> SnapshotResult<Option<T>>,
+    ) -> SnapshotResult<T> {
+        let (watch, mut waiting) = (self.source().log.watch(), None);
+        loop {
+            let version = watch.version();
+            if let Some(found) = find()? {
+                return Ok(found);
+            }
+            waiting.get_or_insert_with(|| self.waiting_for(reason));
+            watch.changed_since(version).await;
+        }
     }
 }
 
@@ -87,23 +122,23 @@ async fn connect(url: &ServerUrl) -> SnapshotResult<(Connection, ServerIdentity)
 impl SourceSession {
     /// The session in `slot`, which is opened if there is none or the settings have changed.
     pub(super) async fn reuse<'s>(
-        context: &Context,
+        context: &impl SessionContext,
         slot: &'s mut Option<Self>,
     ) -> SnapshotResult<&'s mut Self> {
         let mut session = match slot.take().filter(|it| it.timeline == context.timeline()) {
             Some(session) => session,
             None => Box::pin(Self::open(context)).await?,
         };
-        let threads = context.source.settings.get().snapshot_threads;
+        let threads = context.source().settings.get().snapshot_threads;
         session.readers.resize_with(threads, || None);
         Ok(slot.insert(session))
     }
 
-    async fn open(context: &Context) -> SnapshotResult<Self> {
-        let (log, schemas) = (&context.source.log, &context.source.schemas);
+    async fn open(context: &impl SessionContext) -> SnapshotResult<Self> {
+        let (log, schemas) = (&context.source().log, &context.source().schemas);
         let known = || Ok(log.end().and(log.server()).filter(|_| schemas.is_seeded()));
         let (timeline, server) = context.wait_for_log("the source", known).await?;
-        let settings = context.source.settings.get();
+        let settings = context.source().settings.get();
         let url = settings.url_of(&server);
         let (mut primary, identity) = connect(url).await?;
         if !is_same_server(&identity, &server) {
@@ -183,13 +218,19 @@ impl SourceSession {
     }
 
     /// The source's end, once the log has reached it. No earlier SELECT has seen a later change.
-    pub(super) async fn high_watermark(&mut self, context: &Context) -> SnapshotResult<LogOffset> {
+    pub(super) async fn high_watermark(
+        &mut self,
+        context: &impl SessionContext,
+    ) -> SnapshotResult<LogOffset> {
         let end = self.primary.binlog_end().await?;
         self.locate(context, &end).await
     }
 
     /// A recent position whose DDL every later query sees, and whose rows a dirty read sees.
-    pub(super) async fn sync_point(&mut self, context: &Context) -> SnapshotResult<LogOffset> {
+    pub(super) async fn sync_point(
+        &mut self,
+        context: &impl SessionContext,
+    ) -> SnapshotResult<LogOffset> {
         let (end, mut waiting) = (self.primary.binlog_end().await?, None);
         while self.is_replica && !self.visible_gtids().await?.contains_all(&end.gtids) {
             let reason = format!("the replica {} to catch up", self.reader_url.address());
@@ -200,8 +241,11 @@ impl SourceSession {
     }
 
     /// A position before which every later SELECT sees all changes.
-    pub(super) async fn low_watermark(&mut self, context: &Context) -> SnapshotResult<LogOffset> {
-        let log = &context.source.log;
+    pub(super) async fn low_watermark(
+        &mut self,
+        context: &impl SessionContext,
+    ) -> SnapshotResult<LogOffset> {
+        let log = &context.source().log;
         match &mut self.low_watermark {
             LowWatermark::CommitClock(clock) => Ok(clock.advance(log)?),
             LowWatermark::SnapshotPosition => {
@@ -217,13 +261,38 @@ impl SourceSession {
         }
     }
 
+    /// Whether every later SELECT sees the changes before `at`, which the log has.
+    pub(super) async fn is_visible(
+        &mut self,
+        context: &impl SessionContext,
+        at: LogOffset,
+    ) -> SnapshotResult<bool> {
+        // A transaction without a GTID is counted from before it is logged until it is visible.
+        if self.has_lagging_low_watermark() {
+            let rows = self
+                .query("SHOW GLOBAL STATUS LIKE 'Ongoing_anonymous_transaction_count'")
+                .await?;
+            if rows.first().is_some_and(|it| text(it, 1) == "0") {
+                return Ok(true);
+            }
+        }
+        Ok(self.low_watermark(context).await? >= at)
+    }
+
+    pub(super) fn timeline(&self) -> u32 {
+        self.timeline
+    }
+
     /// Whether the low watermark advances only when later transactions are logged.
     pub(super) fn has_lagging_low_watermark(&self) -> bool {
         matches!(self.low_watermark, LowWatermark::CommitClock(_))
     }
 
     /// Opens a consistent snapshot on the first reader. Its position lies in the returned range.
-    pub(super) async fn open_view(&mut self, context: &Context) -> SnapshotResult<[LogOffset; 2]> {
+    pub(super) async fn open_view(
+        &mut self,
+        context: &impl SessionContext,
+    ) -> SnapshotResult<[LogOffset; 2]> {
         if matches!(self.low_watermark, LowWatermark::SnapshotPosition) {
             return Ok([self.open_exact_view(context).await?; 2]);
         }
@@ -242,7 +311,10 @@ impl SourceSession {
         self.query(statement).await.map(drop)
     }
 
-    async fn open_exact_view(&mut self, context: &Context) -> SnapshotResult<LogOffset> {
+    async fn open_exact_view(
+        &mut self,
+        context: &impl SessionContext,
+    ) -> SnapshotResult<LogOffset> {
         self.query(OPEN_VIEW).await?;
         let rows = self
             .query("SHOW STATUS LIKE 'Binlog\\_snapshot\\_%'")
@@ -273,20 +345,28 @@ impl SourceSession {
         Ok(applied.parse().map_err(|error| format!("{error}"))?)
     }
 
-    async fn locate(&self, context: &Context, end: &BinlogStatus) -> SnapshotResult<LogOffset> {
+    async fn locate(
+        &self,
+        context: &impl SessionContext,
+        end: &BinlogStatus,
+    ) -> SnapshotResult<LogOffset> {
         let position = StartPosition::Position {
             file: end.file.clone(),
             offset: end.offset,
         };
-        let find = || Ok(position.find(&context.source.log, (self.timeline, end))?);
+        let find = || Ok(position.find(&context.source().log, (self.timeline, end))?);
         context
             .wait_for_log("the log to catch up with the source", find)
             .await
     }
 
     /// Fails if the log has moved on to another server, whose rows may differ from those read here.
-    pub(super) fn check_timeline(&self, context: &Context, at: LogOffset) -> SnapshotResult<()> {
-        match context.source.log.timeline_of(at.file) == self.timeline {
+    pub(super) fn check_timeline(
+        &self,
+        context: &impl SessionContext,
+        at: LogOffset,
+    ) -> SnapshotResult<()> {
+        match context.source().log.timeline_of(at.file) == self.timeline {
             true => Ok(()),
             false => Err("the source has failed over".to_owned().into()),
         }

@@ -11,6 +11,7 @@ use cdc::snapshot::chunk::{ChunkLayout, RowBuffer, key_columns};
 use cdc::snapshot::key::{Key, KeyOrder};
 use cdc::snapshot::patch::Cascades;
 
+use super::session::SessionContext;
 use super::session::{SourceSession, string, text};
 use super::window::WatchedTables;
 use super::worker::Context;

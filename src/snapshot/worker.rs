@@ -12,7 +12,7 @@ use cdc::snapshot::{EntryBody, SnapshotPlan, SnapshotReason};
 
 use super::keyed::KeyedCopy;
 use super::progress::ProgressTracker;
-use super::session::SourceSession;
+use super::session::{SessionContext, SourceSession};
 use super::table::SourceTable;
 use super::{JobFilter, SnapshotJob, SnapshotResult, SnapshotSource, full_name, keyless, planner};
 use crate::feed::{BatchCache, QueueHold, SnapshotRequest};
@@ -55,11 +55,8 @@ pub(super) async fn run(job: SnapshotJob, source: Arc<SnapshotSource>) {
         context.progress.update(&context.plan);
     }
     while !context.job.queue.finish_if_idle() {
-        let (log, timeline) = (Arc::clone(&context.source.log), context.timeline());
-        let failover = async {
-            (log.watch().until(|| log.timeline_of(u64::MAX) != timeline)).await;
-            Err("the source has failed over".to_owned().into())
-        };
+        let source = Arc::clone(&context.source);
+        let failover = source.failover();
         let Err(error) = runtime::select(Box::pin(context.step(&mut resources)), failover).await
         else {
             failures = 0;
@@ -199,10 +196,6 @@ impl Context {
         }
     }
 
-    pub(super) fn timeline(&self) -> u32 {
-        self.source.log.timeline_of(u64::MAX)
-    }
-
     /// Holds the log's end, and follows the plan to there. Live changes wait until it is dropped.
     pub(super) fn hold(&mut self) -> QueueHold {
         let hold = self.job.queue.hold();
@@ -241,25 +234,23 @@ impl Context {
         runtime::sleep(until.saturating_duration_since(Instant::now())).await;
     }
 
-    /// Waits until `find` gives something. It is tried again whenever the log or its schemas change.
-    pub(super) async fn wait_for_log<T>(
-        &self,
-        reason: &str,
-        mut find: impl FnMut() -> SnapshotResult<Option<T>>,
-    ) -> SnapshotResult<T> {
-        let (watch, mut waiting) = (self.source.log.watch(), None);
-        loop {
-            let version = watch.version();
-            if let Some(found) = find()? {
-                return Ok(found);
-            }
-            waiting.get_or_insert_with(|| self.waiting_for(reason));
-            watch.changed_since(version).await;
-        }
+    pub(super) fn format_at(&self, at: LogOffset) -> SnapshotResult<Arc<FormatDescription>> {
+        let format = self.source.log.file(at.file).map(|it| it.format.clone());
+        Ok(format.ok_or_else(|| "retention has overtaken the snapshot".to_owned())?)
     }
 
-    /// Shows `reason` in the status until the result is dropped.
-    pub(super) fn waiting_for(&self, reason: &str) -> impl Drop + use<> {
+    /// Whether the log can still be read from `at`.
+    pub(super) fn has_log_from(&self, at: LogOffset) -> bool {
+        self.source.log.can_read_from(at)
+    }
+}
+
+impl SessionContext for Context {
+    fn source(&self) -> &SnapshotSource {
+        &self.source
+    }
+
+    fn waiting_for(&self, reason: &str) -> Box<dyn std::any::Any> {
         struct Guard(Arc<crate::feed::SnapshotQueue>);
         impl Drop for Guard {
             fn drop(&mut self) {
@@ -271,16 +262,6 @@ impl Context {
             since: crate::status::now(),
         };
         self.job.queue.edit_status(|it| it.waiting = Some(waiting));
-        Guard(Arc::clone(&self.job.queue))
-    }
-
-    pub(super) fn format_at(&self, at: LogOffset) -> SnapshotResult<Arc<FormatDescription>> {
-        let format = self.source.log.file(at.file).map(|it| it.format.clone());
-        Ok(format.ok_or_else(|| "retention has overtaken the snapshot".to_owned())?)
-    }
-
-    /// Whether the log can still be read from `at`.
-    pub(super) fn has_log_from(&self, at: LogOffset) -> bool {
-        self.source.log.can_read_from(at)
+        Box::new(Guard(Arc::clone(&self.job.queue)))
     }
 }

@@ -17,6 +17,7 @@ use binlog::{DecodeError, MAGIC, build};
 use bytes::{Bytes, BytesMut};
 use jiff::tz::TimeZone;
 
+use crate::change::format::debezium::options::{Converter, DebeziumOptions};
 use crate::change::format::{self, ChangeEncoder, ChangeFormat, FormatOptions, MessageMeta};
 use crate::change::rules::{ChangeRules, OnUnknownTable};
 use crate::change::text::{Output, escape};
@@ -264,8 +265,15 @@ fn changes(file: &FuzzedFile, batch_len: usize) -> (Vec<EncodedChange>, Option<S
         time_zone: TimeZone::UTC,
         canal_gtids: true,
         name: "n".into(),
-        schemas: file.choice & 2 == 0,
-        decimals: format::debezium::DecimalMode::Precise,
+        debezium: DebeziumOptions {
+            value_converter: if file.choice & 2 == 0 {
+                Converter::JsonWithSchema
+            } else {
+                Converter::Json
+            },
+            column_defaults: true,
+            ..DebeziumOptions::default()
+        },
     };
     let formats = <ChangeFormat as clap::ValueEnum>::value_variants().iter();
     let mut encoders = Vec::from_iter(formats.map(|it| ChangeEncoder::new(*it, options.clone())));

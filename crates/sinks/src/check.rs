@@ -10,8 +10,9 @@ use cdc::schema::table::TableSchema;
 use super::host::LocalFuture;
 use super::queue::broker::Broker;
 use super::queue::check::topics;
+use super::queue::registry;
 use super::settings::SinkSettings;
-use super::{block_on, elasticsearch, hbase, rocketmq};
+use super::{block_on, elasticsearch, hbase, rocketmq, webhook};
 
 /// A source table that a subscription receives.
 pub struct SourceTable {
@@ -41,6 +42,27 @@ pub fn check(
             let topics = topics(queue, tables, &rocketmq::RocketMq::RULES.topics, found);
             Box::pin(async move { rocketmq::check(settings, &topics, found).await })
         }
+        #[cfg(feature = "rabbitmq")]
+        SinkSettings::RabbitMq(settings, queue) => {
+            topics(
+                queue,
+                tables,
+                &crate::rabbitmq::RabbitMq::RULES.topics,
+                found,
+            );
+            Box::pin(crate::rabbitmq::check(settings, found))
+        }
+        #[cfg(feature = "pulsar")]
+        SinkSettings::Pulsar(settings, queue) => {
+            topics(queue, tables, &crate::pulsar::Pulsar::RULES.topics, found);
+            Box::pin(crate::pulsar::check(settings, found))
+        }
+        SinkSettings::Webhook(settings, queue) => {
+            topics(queue, tables, &webhook::Webhook::RULES.topics, found);
+            Box::pin(webhook::check(settings, found))
+        }
+        #[cfg(feature = "redis")]
+        SinkSettings::Redis(settings) => Box::pin(crate::redis::check(settings, tables, found)),
         #[cfg(feature = "sql")]
         SinkSettings::Sql(settings) => Box::pin(crate::sql::check(settings, tables, found)),
         SinkSettings::Elasticsearch(settings) => {
@@ -52,6 +74,9 @@ pub fn check(
     };
     if let Err(error) = block_on(checking)? {
         diagnostics.push(Diagnostic::error(error.to_string()));
+    }
+    if let Some(settings) = settings.queue().and_then(|it| it.registry.as_ref()) {
+        diagnostics.push(block_on(registry::check(settings))?);
     }
     Ok(diagnostics)
 }

@@ -42,6 +42,7 @@ pub struct SinkContext {
     /// The subscription's `start` setting, for messages. `None` if it starts with a snapshot.
     pub start: Option<String>,
     pub log: Rc<dyn SinkLog>,
+    pub source: Rc<dyn SinkSource>,
     pub cursor: Rc<dyn SinkCursor>,
     pub status: Rc<dyn SinkStatus>,
     /// Changes at each reload. The sink then refreshes what it has cached about its target.
@@ -106,6 +107,23 @@ pub trait SinkLog {
     /// `None` until the relay has connected to the source.
     fn source_server(&self) -> Option<SourceServer>;
 }
+
+/// Queries on the source server.
+pub trait SinkSource {
+    /// Returns once later queries see every transaction before `at`, and the schema history has
+    /// every DDL that they see.
+    fn wait_until_visible(&self, at: LogOffset) -> LocalFuture<'_, Result<(), SinkError>>;
+
+    /// The rows in the text protocol, with stored bytes and times in UTC. `None` if they take more
+    /// than `len_max` bytes.
+    fn select(
+        &self,
+        statement: String,
+        len_max: usize,
+    ) -> LocalFuture<'_, Result<Option<ResultRows>, SinkError>>;
+}
+
+pub type ResultRows = Vec<Vec<u8>>;
 
 /// Identifies the source server, so that a sink can tell whether its target is the same server.
 pub struct SourceServer {

@@ -35,7 +35,7 @@ pub struct HttpSettings {
 pub struct HttpRequest {
     method: Method,
     path: String,
-    headers: Vec<(&'static str, &'static str)>,
+    headers: Vec<(String, String)>,
     body: Option<Vec<u8>>,
 }
 
@@ -44,7 +44,7 @@ impl HttpRequest {
         Self {
             method,
             path: path.into(),
-            headers: vec![("Accept", "application/json")],
+            headers: vec![("Accept".into(), "application/json".into())],
             body: None,
         }
     }
@@ -53,8 +53,8 @@ impl HttpRequest {
         Self::new(Method::GET, path)
     }
 
-    pub fn header(mut self, name: &'static str, value: &'static str) -> Self {
-        self.headers.push((name, value));
+    pub fn header(mut self, name: &str, value: &str) -> Self {
+        self.headers.push((name.to_owned(), value.to_owned()));
         self
     }
 
@@ -72,6 +72,7 @@ impl HttpRequest {
 pub struct HttpResponse {
     pub status: u16,
     pub location: Option<String>,
+    pub retry_after: Option<String>,
     pub body: Vec<u8>,
     url: String,
 }
@@ -227,17 +228,23 @@ fn exchange(
         .method(request.method)
         .uri(format!("{url}{}", request.path));
     let authorization_header = authorization.map(|it| ("Authorization", it.expose()));
-    for (name, value) in request.headers.into_iter().chain(authorization_header) {
+    for (name, value) in request
+        .headers
+        .iter()
+        .map(|it| (&*it.0, &*it.1))
+        .chain(authorization_header)
+    {
         head = head.header(name, value);
     }
     let mut response = match request.body {
         Some(body) => agent.run(head.body(body)?)?,
         None => agent.run(head.body(())?)?,
     };
-    let location = response.headers().get("Location");
+    let header = |name| Some(response.headers().get(name)?.to_str().ok()?.to_owned());
     Ok(HttpResponse {
         status: response.status().as_u16(),
-        location: location.and_then(|it| Some(it.to_str().ok()?.to_owned())),
+        location: header("Location"),
+        retry_after: header("Retry-After"),
         body: (response.body_mut().with_config().limit(RESPONSE_LEN_MAX)).read_to_vec()?,
         url,
     })

@@ -6,7 +6,10 @@
 //! This crate is internal to binrelay, and its interface may change in any release.
 
 // Some shared code is used only by the optional sinks.
-#![cfg_attr(not(all(feature = "kafka", feature = "sql")), allow(dead_code))]
+#![cfg_attr(
+    not(all(feature = "kafka", feature = "redis", feature = "sql")),
+    allow(dead_code)
+)]
 
 mod check;
 pub mod database;
@@ -19,7 +22,13 @@ mod in_flight;
 #[cfg(feature = "kafka")]
 pub mod kafka;
 pub mod keyed;
+#[cfg(feature = "pulsar")]
+pub mod pulsar;
 pub mod queue;
+#[cfg(feature = "rabbitmq")]
+pub mod rabbitmq;
+#[cfg(feature = "redis")]
+pub mod redis;
 mod reporter;
 mod rocketmq;
 mod runtime;
@@ -28,6 +37,7 @@ pub mod settings;
 pub mod sql;
 pub mod tls;
 pub mod verify;
+pub mod webhook;
 
 use std::rc::Rc;
 use std::time::Duration;
@@ -94,6 +104,15 @@ trait Sink {
     /// Adds a change to the batch, and returns how much the batch has grown.
     async fn take(&mut self, change: &Change<'_>) -> Result<usize, SinkError>;
 
+    /// If [`ConsumerNeeds::counts_transactions`] is set and the sink resumes inside a transaction,
+    /// it is first shown that transaction's changes again. Only their rows before `until` count.
+    fn recount(&mut self, _: &Change<'_>, _until: ResumeToken) {}
+
+    /// Adds a heartbeat to the batch if one is due, and returns how much the batch has grown.
+    async fn take_heartbeat(&mut self) -> Result<usize, SinkError> {
+        Ok(0)
+    }
+
     /// Lets other threads encode a backlog for [`Sink::take_encoded`].
     fn encoder_factory(&self) -> Option<EncoderFactory> {
         None
@@ -153,6 +172,27 @@ pub fn run<'a>(
                 let sink = QueueSink::new(broker, queue, &context, shared());
                 driver::run(sink, context, &reporter, stop).await;
             }
+            #[cfg(feature = "rabbitmq")]
+            SinkSettings::RabbitMq(settings, queue) => {
+                let broker = rabbitmq::RabbitMq::new(settings, queue.format);
+                let sink = QueueSink::new(broker, queue, &context, shared());
+                driver::run(sink, context, &reporter, stop).await;
+            }
+            #[cfg(feature = "pulsar")]
+            SinkSettings::Pulsar(settings, queue) => {
+                let sink = QueueSink::new(pulsar::Pulsar::new(settings), queue, &context, shared());
+                driver::run(sink, context, &reporter, stop).await;
+            }
+            SinkSettings::Webhook(settings, queue) => {
+                let broker = webhook::Webhook::new(settings, queue.format, shared());
+                let sink = QueueSink::new(broker, queue, &context, shared());
+                driver::run(sink, context, &reporter, stop).await;
+            }
+            #[cfg(feature = "redis")]
+            SinkSettings::Redis(settings) => {
+                let sink = redis::RedisSink::new(settings, &context, shared());
+                driver::run(sink, context, &reporter, stop).await;
+            }
             #[cfg(feature = "sql")]
             SinkSettings::Sql(settings) => {
                 let sink = sql::SqlSink::new(*settings, &context, shared());
@@ -184,6 +224,8 @@ pub fn read_checkpoint(
         }
         #[cfg(feature = "sql")]
         SinkSettings::Sql(settings) => Box::pin(sql::read_checkpoint(settings, subscription)),
+        #[cfg(feature = "redis")]
+        SinkSettings::Redis(settings) => Box::pin(redis::read_checkpoint(settings, subscription)),
         SinkSettings::Elasticsearch(settings) => {
             Box::pin(elasticsearch::read_checkpoint(settings, subscription))
         }

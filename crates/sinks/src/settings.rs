@@ -1,11 +1,15 @@
 //! The validated settings of each kind of sink.
 
-use cdc::change::format::debezium::DecimalMode;
+use std::time::Duration;
+
+use cdc::change::format::debezium::options::DebeziumOptions;
 use cdc::url::Secret;
 
 use super::elasticsearch::ElasticsearchSettings;
 use super::hbase::HbaseSettings;
+use super::queue::registry::RegistrySettings;
 use super::queue::routing::Routing;
+use super::webhook::WebhookSettings;
 
 /// A subscription's sink and its settings.
 #[derive(Debug, Clone)]
@@ -13,6 +17,13 @@ pub enum SinkSettings {
     #[cfg(feature = "kafka")]
     Kafka(KafkaSettings, QueueSettings),
     RocketMq(RocketMqSettings, QueueSettings),
+    #[cfg(feature = "rabbitmq")]
+    RabbitMq(super::rabbitmq::RabbitMqSettings, QueueSettings),
+    #[cfg(feature = "pulsar")]
+    Pulsar(super::pulsar::PulsarSettings, QueueSettings),
+    Webhook(WebhookSettings, QueueSettings),
+    #[cfg(feature = "redis")]
+    Redis(super::redis::RedisSettings),
     Elasticsearch(ElasticsearchSettings),
     Hbase(HbaseSettings),
     #[cfg(feature = "sql")]
@@ -20,6 +31,19 @@ pub enum SinkSettings {
 }
 
 impl SinkSettings {
+    pub(crate) fn queue(&self) -> Option<&QueueSettings> {
+        match self {
+            #[cfg(feature = "kafka")]
+            Self::Kafka(_, queue) => Some(queue),
+            #[cfg(feature = "rabbitmq")]
+            Self::RabbitMq(_, queue) => Some(queue),
+            #[cfg(feature = "pulsar")]
+            Self::Pulsar(_, queue) => Some(queue),
+            Self::RocketMq(_, queue) | Self::Webhook(_, queue) => Some(queue),
+            _ => None,
+        }
+    }
+
     /// Whether the sink runs the source's DDL.
     pub fn is_mirror(&self) -> bool {
         match self {
@@ -83,8 +107,10 @@ pub struct QueueSettings {
     pub max_message_size: Option<usize>,
     pub on_oversized_row: OnOversizedRow,
     pub canal_gtids: bool,
-    pub schemas: bool,
-    pub decimals: DecimalMode,
+    pub debezium: Box<DebeziumOptions>,
+    pub heartbeat_interval: Option<Duration>,
+    /// Set for `debezium-avro`.
+    pub registry: Option<RegistrySettings>,
 }
 
 /// A queue sink's `format` setting.
@@ -95,6 +121,13 @@ pub enum QueueFormat {
     CanalJson,
     CanalProtobuf,
     DebeziumJson,
+    DebeziumAvro,
+}
+
+impl QueueFormat {
+    pub fn is_debezium(self) -> bool {
+        matches!(self, Self::DebeziumJson | Self::DebeziumAvro)
+    }
 }
 
 /// What to do with a row whose message exceeds the broker's size limit.

@@ -8,7 +8,9 @@ use std::sync::Arc;
 
 use binlog::gtid::Uuid;
 use binlog::position::LogOffset;
-use cdc::change::format::debezium::DecimalMode;
+use cdc::change::format::debezium::options::{
+    BigintUnsignedMode, BinaryMode, Converter, DebeziumOptions, DecimalMode, TimePrecisionMode,
+};
 use cdc::change::format::{ChangeFormat, FormatOptions};
 use cdc::change::rules::{
     self, Booleans, ChangeRules, ConsumerNeeds, DdlPattern, OnUnknownTable, Skip,
@@ -99,6 +101,19 @@ struct DebeziumArgs {
     /// The form of DECIMAL values
     #[arg(long, value_name = "MODE", default_value = "precise")]
     decimal_handling_mode: DecimalMode,
+    /// The form of DATE, TIME and DATETIME values
+    #[arg(
+        long,
+        value_name = "MODE",
+        default_value = "adaptive_time_microseconds"
+    )]
+    time_precision_mode: TimePrecisionMode,
+    /// The form of binary values
+    #[arg(long, value_name = "MODE", default_value = "bytes")]
+    binary_handling_mode: BinaryMode,
+    /// The form of BIGINT UNSIGNED values
+    #[arg(long, value_name = "MODE", default_value = "long")]
+    bigint_unsigned_handling_mode: BigintUnsignedMode,
     /// Which columns give true and false [default: declared for plain files, otherwise none]
     #[arg(long, value_name = "COLUMNS")]
     booleans: Option<Booleans>,
@@ -178,12 +193,23 @@ impl Args {
             true => ChangeFormat::Text,
             false => ChangeFormat::CanalJson,
         });
+        let converter = match self.debezium.schemas {
+            true => Converter::JsonWithSchema,
+            false => Converter::Json,
+        };
         let options = FormatOptions {
             time_zone: self.time_zone.or(zone).unwrap_or(TimeZone::UTC),
             canal_gtids: self.canal_gtids,
             name: (self.debezium.name.or(name)).unwrap_or_else(|| "main".into()),
-            schemas: self.debezium.schemas,
-            decimals: self.debezium.decimal_handling_mode,
+            debezium: DebeziumOptions {
+                key_converter: converter,
+                value_converter: converter,
+                decimals: self.debezium.decimal_handling_mode,
+                time_precision: self.debezium.time_precision_mode,
+                binary: self.debezium.binary_handling_mode,
+                bigint_unsigned: self.debezium.bigint_unsigned_handling_mode,
+                ..DebeziumOptions::default()
+            },
         };
         let compile = |rules| TableFilter::compile(&[rules]).map(Arc::new);
         let end = End::new("--until", self.until)?;

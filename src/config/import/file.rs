@@ -1,4 +1,4 @@
-//! One of Canal's files, which remembers what was read from it, so that the rest can be reported.
+//! One of Canal's or Debezium's files, which remembers what was read from it, so that the rest can be reported.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -12,7 +12,7 @@ const REFERENCES_MAX: usize = 64;
 
 /// Why the settings whose keys start with one of the words are left behind. The first that fits
 /// counts.
-const REASONS: [(&[&str], &str); 12] = [
+const REASONS: [(&[&str], &str); 14] = [
     (
         &["server.", "spring.", "logging.", "canal.conf."],
         "they are about the adapter's own process, or how it reaches Canal",
@@ -34,7 +34,7 @@ const REASONS: [(&[&str], &str); 12] = [
             "esMapping.etlCondition",
             "hbaseMapping.etlCondition",
         ],
-        "a sink follows changes, and loads no existing rows",
+        "a snapshot takes no such condition; see the subscription's `snapshot` and `rows`",
     ),
     (
         &["canal.zookeeper."],
@@ -56,11 +56,15 @@ const REASONS: [(&[&str], &str); 12] = [
         "DDL shares batches with other entries",
     ),
     (
-        &["canal.instance.tsdb."],
+        &[
+            "canal.instance.tsdb.",
+            "schema.history.",
+            "database.history",
+        ],
         "binrelay keeps its own history of table schemas",
     ),
     (
-        &["canal.instance.mysql.slaveId"],
+        &["canal.instance.mysql.slaveId", "database.server.id"],
         "binrelay chooses its own server id",
     ),
     (
@@ -87,6 +91,21 @@ const REASONS: [(&[&str], &str); 12] = [
         &["canal.mq.", "kafka.", "rocketmq.", "rabbitmq.", "pulsarmq."],
         "no sink here uses them",
     ),
+    (
+        &["snapshot.", "incremental.snapshot.", "signal.", "read.only"],
+        "snapshots take no locks and need no signals; see `binrelay snapshot`",
+    ),
+    (
+        &[
+            "max.batch.",
+            "max.queue.",
+            "poll.interval.",
+            "connect.",
+            "errors.",
+            "binlog.buffer.",
+        ],
+        "they tune Kafka Connect or the connector's inner workings",
+    ),
 ];
 
 pub(super) struct File<'a> {
@@ -107,7 +126,7 @@ impl<'a> File<'a> {
         Self::read_with(path, None, yaml::parse)
     }
 
-    fn read_with(
+    pub(super) fn read_with(
         path: &Path,
         parent: Option<&'a File<'a>>,
         parse: fn(&str) -> Result<BTreeMap<String, String>, String>,
@@ -197,7 +216,7 @@ impl<'a> File<'a> {
         parsed.inspect_err(complain).ok()
     }
 
-    fn keys_from(&self, prefix: &str) -> Vec<&String> {
+    pub(super) fn keys_from(&self, prefix: &str) -> Vec<&String> {
         let later = self.settings.range(prefix.to_owned()..).map(|it| it.0);
         later.take_while(|key| key.starts_with(prefix)).collect()
     }

@@ -1,7 +1,8 @@
-//! Converts Canal's `conf` directory to a configuration file, with a warning for everything that is
-//! not converted.
+//! Converts Canal's `conf` directory, or a Debezium connector, to a configuration file, with a warning
+//! for everything that is not converted.
 
 mod adapter;
+mod debezium;
 mod file;
 mod instance;
 mod patterns;
@@ -16,6 +17,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 
 use adapter::{Adapter, Upstream};
+pub(crate) use debezium::import_debezium;
 use file::File;
 use instance::Instance;
 use queue::Queue;

@@ -1,6 +1,8 @@
 //! Connects a sink to the log, its cursor and the metrics, by implementing [`sinks::host`].
 
 use std::any::Any;
+use std::cell::OnceCell;
+use std::io;
 use std::pin::Pin;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -16,8 +18,8 @@ use cdc::schema::NOW;
 use cdc::snapshot::SnapshotMode;
 use sinks::SinkError;
 use sinks::host::{
-    ChangeSource, JournalRecord, LocalFuture, SinkCursor, SinkLog, SinkState, SinkStatus,
-    SourceServer, SourceStep,
+    ChangeSource, JournalRecord, LocalFuture, ResultRows, SinkCursor, SinkLog, SinkSource,
+    SinkState, SinkStatus, SourceServer, SourceStep,
 };
 
 use crate::feed::{
@@ -25,6 +27,7 @@ use crate::feed::{
     Role, SINK_CURSOR, WaitCondition, read_log,
 };
 use crate::server::{CursorSnapshots, ServedSubscription};
+use crate::snapshot::SourceQueries;
 use crate::status::{Meter, State};
 use crate::store::StoreError;
 
@@ -36,6 +39,8 @@ pub(super) struct Host {
     snapshots: CursorSnapshots,
     role: Role,
     meter: Meter,
+    /// Started at the first query.
+    queries: OnceCell<io::Result<SourceQueries>>,
 }
 
 impl Host {
@@ -55,6 +60,7 @@ impl Host {
             },
             cursor,
             role,
+            queries: OnceCell::new(),
             meter: subscription.stored.metrics().open_meter(None),
         }
     }
@@ -189,6 +195,38 @@ impl SinkLog for Host {
             uuid: server.uuid,
             address: server.address,
         })
+    }
+}
+
+impl Host {
+    async fn query<T>(
+        &self,
+        ask: impl AsyncFnOnce(&SourceQueries) -> Result<T, String>,
+    ) -> Result<T, SinkError> {
+        let outcome = match self
+            .queries
+            .get_or_init(|| self.subscription.source.snapshots.start_queries())
+        {
+            Ok(queries) => ask(queries).await,
+            Err(error) => Err(error.to_string()),
+        };
+        outcome.map_err(|cause| {
+            SinkError::Transient(format!("a lookup cannot read the source: {cause}"))
+        })
+    }
+}
+
+impl SinkSource for Host {
+    fn wait_until_visible(&self, at: LogOffset) -> LocalFuture<'_, Result<(), SinkError>> {
+        Box::pin(self.query(async move |it| it.wait_until_visible(at).await))
+    }
+
+    fn select(
+        &self,
+        statement: String,
+        len_max: usize,
+    ) -> LocalFuture<'_, Result<Option<ResultRows>, SinkError>> {
+        Box::pin(self.query(async move |it| it.select(statement, len_max).await))
     }
 }
 

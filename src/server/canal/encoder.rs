@@ -2,7 +2,6 @@
 
 use cdc::change::format::FormatOptions;
 use cdc::change::format::canal_protobuf::CanalProtobuf;
-use cdc::change::format::debezium::DecimalMode;
 use cdc::change::parallel::{EncoderFactory, SegmentEncoder};
 use cdc::change::{Change, ResumeToken};
 use cdc::schema::SchemaHistory;
@@ -36,8 +35,7 @@ fn options_of(subscription: &ServedSubscription) -> FormatOptions {
         time_zone: subscription.time_zone.clone(),
         canal_gtids: subscription.canal.settings.gtids,
         name: String::new(),
-        schemas: false,
-        decimals: DecimalMode::default(),
+        debezium: Default::default(),
     }
 }
 

@@ -14,6 +14,7 @@ use cdc::snapshot::patch::{Cascades, ChunkPatch, KeyedChange};
 use cdc::snapshot::{Chunk, ChunkMarks, CopyProgress, CopyStage, EntryBody, name_after};
 
 use self::reads::{ChunkSize, KEYS_PER_QUERY};
+use super::session::SessionContext;
 use super::session::SourceSession;
 use super::table::{SourceTable, has_later_rows};
 use super::window::{LogWindow, Until, WatchedTables, WindowItem};

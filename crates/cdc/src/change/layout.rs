@@ -33,7 +33,7 @@ pub struct TableLayout {
     /// The primary key in its own order. Empty if there is none or a part of it is excluded.
     pub key: Vec<LayoutColumn>,
     pub booleans: Booleans,
-    pub(super) cell_sizes: Vec<CellSize>,
+    pub(crate) cell_sizes: Vec<CellSize>,
     /// Set if its rows must be rewritten first.
     pub(crate) row_rules: Option<RowRules>,
     /// In a system-versioned table, the column that distinguishes history from current rows.
@@ -129,6 +129,12 @@ impl TableLayout {
 
     pub fn column(&self, field: &LayoutColumn) -> &ColumnSchema {
         &self.table.columns[field.index]
+    }
+
+    pub fn is_masked(&self, field: &LayoutColumn) -> bool {
+        self.row_rules
+            .as_ref()
+            .is_some_and(|it| it.masked.contains(&field.index))
     }
 
     #[inline]

@@ -33,6 +33,7 @@ use binlog::rows::{Cell, Operation, RowBlock, RowImage, RowsEventParts};
 use serde::{Deserialize, Serialize};
 
 pub use self::checkpoint::{Checkpoint, file_id};
+pub(crate) use self::decoder::RewrittenRows;
 use self::layout::TableLayout;
 pub use self::selection::TableSelection;
 use self::statement::{CanalEventType, StatementChange};

@@ -88,6 +88,8 @@ pub struct ConsumerNeeds {
     pub whole_values: bool,
     /// BEGIN and COMMIT are delivered whatever the rules say.
     pub markers: bool,
+    /// The same, for a consumer whose batches may end between the two.
+    pub counts_transactions: bool,
     /// The consumer has no use for BEGIN and COMMIT.
     pub no_markers: bool,
     /// The consumer applies JSON edits itself, so it does not need the rebuilt document.
@@ -100,6 +102,8 @@ pub struct ConsumerNeeds {
     pub snapshot_events: bool,
     /// The consumer may enforce foreign keys, so a snapshot must give it parents before children.
     pub parents_first: bool,
+    /// The consumer gets the changes of a table without a key before its copy too.
+    pub keyless_changes: bool,
 }
 
 impl ChangeRules {

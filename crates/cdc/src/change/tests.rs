@@ -10,7 +10,7 @@ use binlog::event::{self, EventType};
 use binlog::scan::EventScanner;
 use bytes::Bytes;
 
-use super::format::debezium::DecimalMode;
+use super::format::debezium::options::{Converter, DebeziumOptions};
 use super::format::{ChangeEncoder, ChangeFormat, FormatOptions, MessageMeta};
 use super::rules::{ChangeRules, ConsumerNeeds, OnUnknownTable, Skip};
 use super::*;
@@ -509,8 +509,12 @@ fn damaged_events_never_cause_a_panic() {
         time_zone: jiff::tz::TimeZone::UTC,
         canal_gtids: true,
         name: "n".into(),
-        schemas: true,
-        decimals: DecimalMode::Precise,
+        debezium: DebeziumOptions {
+            key_converter: Converter::JsonWithSchema,
+            value_converter: Converter::JsonWithSchema,
+            column_defaults: true,
+            ..DebeziumOptions::default()
+        },
     };
     let mut stops = 0;
     for directory in [

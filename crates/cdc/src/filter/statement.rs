@@ -16,6 +16,19 @@ pub(crate) trait NameFilter {
     fn database_may_pass(&mut self, database: &str) -> Result<bool, MatchError>;
 }
 
+/// For tables that the table filter has been asked about already.
+pub(crate) struct AllTables;
+
+impl NameFilter for AllTables {
+    fn passes(&mut self, _: &str, _: &str) -> Result<bool, MatchError> {
+        Ok(true)
+    }
+
+    fn database_may_pass(&mut self, _: &str) -> Result<bool, MatchError> {
+        Ok(true)
+    }
+}
+
 /// How a statement relates to a [`NameFilter`].
 pub(crate) enum StatementMatch<'a> {
     /// It changes no table or database.

@@ -40,6 +40,10 @@ pub struct ChunkLayout {
     pub(super) columns: Vec<(CellSize, ColumnCodec)>,
     /// The indexes of the key's columns. Empty if the table is copied without a key.
     pub key: Vec<usize>,
+    /// What precedes each column's name in a SELECT.
+    pub(super) qualifier: String,
+    /// The indexes of the columns that are selected as NULL.
+    pub(super) skipped: Vec<usize>,
     /// The paths whose JSON_TYPE is selected after the columns. Sorted.
     json_paths: Vec<JsonPath>,
     marks_whole_doubles: bool,
@@ -114,6 +118,8 @@ impl ChunkLayout {
             table,
             columns,
             key: Vec::new(),
+            qualifier: String::new(),
+            skipped: Vec::new(),
             json_paths: Vec::new(),
             marks_whole_doubles: format.version.number >= 80_000,
             map,
@@ -132,10 +138,11 @@ impl ChunkLayout {
     }
 
     fn expression(&self, index: usize) -> String {
-        cell::select_expression(
-            self.columns[index].1,
-            &quoted(&self.table.columns[index].name),
-        )
+        let column = self.qualifier.clone() + &quoted(&self.table.columns[index].name);
+        match self.skipped.contains(&index) {
+            true => "NULL".into(),
+            false => cell::select_expression(self.columns[index].1, &column),
+        }
     }
 
     /// What to select for [`RowBuffer::push`].
@@ -145,6 +152,11 @@ impl ChunkLayout {
             format!("JSON_TYPE(JSON_EXTRACT({column},_utf8mb4 X'{path}'))")
         });
         Vec::from_iter(self.expressions().chain(types)).join(",")
+    }
+
+    /// The number of values in [`ChunkLayout::select_list`].
+    pub(super) fn select_len(&self) -> usize {
+        self.columns.len() + self.json_paths.len()
     }
 
     /// What to select for [`ChunkLayout::read_key`].

@@ -20,7 +20,7 @@ pub type Key = Vec<String>;
 const LISTED_MEMBERS_MAX: usize = 1024;
 
 /// The literal for `value`, in a session whose time zone is UTC.
-pub(super) fn literal(value: Value<'_>) -> Result<String, DecodeError> {
+pub fn literal(value: Value<'_>) -> Result<String, DecodeError> {
     let mut out = Vec::new();
     let mut in_quotes = |put: &dyn Fn(&mut Vec<u8>)| {
         out.push(b'\'');

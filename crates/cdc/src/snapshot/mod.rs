@@ -10,6 +10,7 @@ pub(crate) mod json;
 pub mod key;
 pub mod patch;
 mod plan;
+pub mod select;
 #[cfg(test)]
 mod tests;
 

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use binlog::rows::{Cell, Operation, RowImage};
+use binlog::table::TableName;
 use cdc::change::format::plain;
 use cdc::change::layout::{LayoutColumn, TableLayout};
 use cdc::change::{Change, Rows};
@@ -44,6 +45,18 @@ pub struct RowInfo {
 }
 
 impl RowInfo {
+    /// For a change that has affected rows of `table` without naming them.
+    pub(crate) fn of_change(change: &Change<'_>, table: &TableName) -> Self {
+        Self {
+            table: full_name(table),
+            file: change.file.to_owned(),
+            offset: change.event_info.offset,
+            row: 0,
+            key: Vec::new(),
+            details: Vec::new(),
+        }
+    }
+
     /// Its size in memory, which counts towards the size of a batch.
     pub fn size(&self) -> usize {
         size_of::<Self>() + self.table.len() + self.file.len() + self.key.len() + self.details.len()
@@ -117,12 +130,8 @@ impl DeadLetters {
     ) -> RowInfo {
         let (layout, (before, after)) = (rows.layout, rows.images(row));
         let mut info = RowInfo {
-            table: full_name(&layout.table.name),
-            file: change.file.to_owned(),
-            offset: change.event_info.offset,
             row: rows.token_at(row).row,
-            key: Vec::new(),
-            details: Vec::new(),
+            ..RowInfo::of_change(change, &layout.table.name)
         };
         if !key.is_empty() {
             let cells = (key.iter()).map(|it| (&it.field, it.field.latest(before, after)));

@@ -13,6 +13,7 @@ use cdc::schema::table::ColumnSchema;
 
 use super::DatabaseSettings;
 use super::added::{self, AddedColumn};
+use super::lookup::Lookup;
 use crate::reporter::Reporter;
 use crate::{SinkError, full_name};
 
@@ -30,6 +31,8 @@ pub struct Mapping<Options = ()> {
     pub only_listed_columns: bool,
     /// `add_columns`, and the mark if `on_delete` keeps rows.
     pub added: Vec<AddedColumn>,
+    /// Only for Elasticsearch.
+    pub lookups: Vec<Lookup>,
     pub options: Options,
 }
 
@@ -237,7 +240,7 @@ impl<Options: Clone> MappingPlan<Options> {
         added.get(field.index.checked_sub(width - added.len())?)
     }
 
-    fn new(mapping: &Mapping<Options>, own: &TableLayout) -> Result<Self, String> {
+    pub(crate) fn new(mapping: &Mapping<Options>, own: &TableLayout) -> Result<Self, String> {
         let extended =
             (!mapping.added.is_empty()).then(|| added::extend_layout(own, &mapping.added));
         let layout = extended.as_ref().unwrap_or(own);

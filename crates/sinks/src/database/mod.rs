@@ -7,6 +7,7 @@
 pub mod added;
 pub mod dead_letters;
 pub mod drift;
+pub mod lookup;
 pub mod mapping;
 
 use self::dead_letters::OnRefusedRow;

@@ -233,18 +233,50 @@ impl<S: Sink> Driver<'_, S> {
             }
             None => in_relay?,
         };
-        let (filter, index) = &context.filter;
-        let config = StreamConfig {
-            tables: std::iter::once((Matcher::new(Arc::clone(filter)), *index)).collect(),
-            rules: Arc::clone(&context.rules),
-            needs: self.sink.needs(),
-            schemas: context.schemas.clone(),
-            advances_schemas: false,
-        };
-        (context
+        if self.sink.needs().counts_transactions && start.snapshot_entry == 0 && !is_boundary(start)
+        {
+            Box::pin(self.recount(start)).await?;
+        }
+        (self
+            .context
             .log
-            .open_changes(config, start, self.sink.encoder_factory()))
+            .open_changes(self.stream_config(), start, self.sink.encoder_factory()))
         .await
+    }
+
+    fn stream_config(&self) -> StreamConfig {
+        let (filter, index) = &self.context.filter;
+        StreamConfig {
+            tables: std::iter::once((Matcher::new(Arc::clone(filter)), *index)).collect(),
+            rules: Arc::clone(&self.context.rules),
+            needs: self.sink.needs(),
+            schemas: self.context.schemas.clone(),
+            advances_schemas: false,
+        }
+    }
+
+    /// Shows the sink what was delivered of the transaction in which it resumes at `until`.
+    async fn recount(&mut self, until: ResumeToken) -> Result<(), SinkError> {
+        // The first event holds no rows, and a boundary would bring a snapshot's entries again.
+        let first = ResumeToken {
+            event: 1,
+            row: 0,
+            ..until
+        };
+        let mut source =
+            (self
+                .context
+                .log
+                .open_changes(self.stream_config(), first.min(until), None))
+            .await?;
+        while source.stream().token() < until {
+            match poll_fn(|task| source.poll_advance(task)).await? {
+                SourceStep::Change => self.sink.recount(&source.stream().change(), until),
+                SourceStep::Pause | SourceStep::Encoded => tokio::task::yield_now().await,
+                SourceStep::AtEnd | SourceStep::AwaitingSchema => source.wait().await,
+            }
+        }
+        Ok(())
     }
 
     async fn deliver(&mut self, source: &mut dyn ChangeSource) -> Result<(), SinkError> {
@@ -301,6 +333,11 @@ impl<S: Sink> Driver<'_, S> {
                 SourceStep::Pause => last_send.elapsed() >= BATCH_AGE_MAX,
                 SourceStep::AtEnd | SourceStep::AwaitingSchema => true,
             };
+            // While it probes, a heartbeat's confirmation would pass for that of a change.
+            if is_due && (step == SourceStep::AtEnd || !self.attempt.is_probing) {
+                let len = self.sink.take_heartbeat().await?;
+                self.in_flight.add(len, may_end.then_some(token));
+            }
             let is_probing = self.attempt.is_probing && self.attempt.first_txn.is_some();
             let commits = self.sink.is_transactional() && self.is_commit_due(step, token, is_due);
             if is_due || commits {

@@ -17,7 +17,8 @@ use fastrand::Rng;
 
 use super::*;
 use crate::host::{
-    JournalRecord, LocalFuture, SinkCursor, SinkLog, SinkState, SinkStatus, SourceServer,
+    JournalRecord, LocalFuture, ResultRows, SinkCursor, SinkLog, SinkSource, SinkState, SinkStatus,
+    SourceServer,
 };
 
 /// Every fourth transaction has one rows event, and the others have two.
@@ -78,6 +79,13 @@ impl SinkLog for Relay {
     fn file_number(&self, _: &str) -> Option<u64> { None }
     fn latest_format(&self) -> Option<FormatDescription> { None }
     fn source_server(&self) -> Option<SourceServer> { None }
+}
+
+#[rustfmt::skip]
+impl SinkSource for Relay {
+    fn wait_until_visible(&self, _: LogOffset) -> LocalFuture<'_, Result<(), SinkError>> { unreachable!("only sinks call it") }
+    fn select(&self, _: String, _: usize)
+    -> LocalFuture<'_, Result<Option<ResultRows>, SinkError>> { unreachable!("only sinks call it") }
 }
 
 #[rustfmt::skip]
@@ -239,6 +247,7 @@ async fn deliver(seed: u64, is_transactional: bool) -> Vec<ResumeToken> {
         time_zone: jiff::tz::TimeZone::UTC,
         start: Some("earliest".into()),
         log: relay.clone(),
+        source: relay.clone(),
         cursor: relay.clone(),
         status: relay.clone(),
         reloads: tokio::sync::watch::channel(()).1,

@@ -15,6 +15,7 @@ use super::fields::on_one_line;
 use crate::SinkError;
 use crate::http::{HttpClient, HttpRequest};
 use crate::keyed::batch::{CellValue, Cells, KeyedRow, RowEdit};
+use crate::keyed::key::split_routing;
 use crate::keyed::store::RefusedRows;
 use crate::reporter::Reporter;
 
@@ -29,6 +30,9 @@ const RETRY_DELAYS: [Duration; 6] = {
     [ms(50), ms(100), ms(200), ms(400), ms(800), ms(1600)]
 };
 const BULK: &str = "/_bulk?filter_path=items.*.status,items.*._index,items.*.error,error";
+const VERSION_CONFLICT: &str = "version_conflict_engine_exception";
+/// How the [`lines`] of a deletion with a routing start.
+const ROUTED_DELETE: &[u8] = br#"{"delete":{"routing""#;
 
 /// A row's index in the batch, and its NDJSON lines.
 type BulkItem = (usize, Vec<u8>);
@@ -85,8 +89,15 @@ pub(super) async fn write(
             let address = (&*row.destination.name, &*row.key);
             let lines = match row.edit {
                 RowEdit::Partial(_) => {
-                    let whole = RowEdit::Whole(stored.next().unwrap_or_default());
-                    lines(address, &whole.then(row.edit.clone()), version)
+                    let cells = stored.next().unwrap_or_default();
+                    if row.must_exist && cells.is_empty() {
+                        continue;
+                    }
+                    lines(
+                        address,
+                        &RowEdit::Whole(cells).then(row.edit.clone()),
+                        version,
+                    )
                 }
                 _ => lines(address, &row.edit, version),
             };
@@ -135,14 +146,24 @@ async fn send_all(
 }
 
 /// Encodes one bulk item. It uses `external_gte`, since a retry has the same version and document.
-fn lines((index, id): (&str, &[u8]), edit: &RowEdit, version: u64) -> Vec<u8> {
-    let mut out = Vec::new();
+///
+/// A document whose routing changes is deleted and indexed in one batch, perhaps on one shard. The
+/// higher version makes it survive in either order.
+fn lines((index, key): (&str, &[u8]), edit: &RowEdit, version: u64) -> Vec<u8> {
+    let (mut out, (id, routing)) = (Vec::new(), split_routing(key));
+    let version = version + u64::from(routing.is_some() && *edit != RowEdit::Delete);
     let action = if *edit == RowEdit::Delete {
         "delete"
     } else {
         "index"
     };
-    _ = write!(out, r#"{{"{action}":{{"_index":"#);
+    _ = write!(out, r#"{{"{action}":{{"#);
+    if let Some(routing) = routing {
+        out.extend_from_slice(br#""routing":"#);
+        plain::put_string(&mut out, &String::from_utf8_lossy(routing));
+        out.push(b',');
+    }
+    out.extend_from_slice(br#""_index":"#);
     plain::put_string(&mut out, index);
     out.extend_from_slice(br#","_id":"#);
     plain::put_string(&mut out, &String::from_utf8_lossy(id));
@@ -160,10 +181,7 @@ fn lines((index, id): (&str, &[u8]), edit: &RowEdit, version: u64) -> Vec<u8> {
         }
         plain::put_string(&mut out, name);
         out.push(b':');
-        out.extend_from_slice(match cell_value {
-            CellValue::Value(value) => value,
-            CellValue::Null | CellValue::StillNull => b"null",
-        });
+        out.extend_from_slice(cell_value.json());
     }
     out.extend_from_slice(b"}\n");
     out
@@ -224,6 +242,9 @@ async fn send(
                     written.forbidden = Some(message);
                     return Ok(());
                 }
+                ItemResult::Refused(message)
+                    if item.1.starts_with(ROUTED_DELETE)
+                        && message.starts_with(VERSION_CONFLICT) => {}
                 ItemResult::Refused(message) => written.refused.push((item.0, message)),
                 ItemResult::Failed(message) => {
                     return Err(SinkError::Transient(format!("{}: {message}", http.url())));
@@ -286,7 +307,7 @@ fn is_about_document(error: &Json) -> bool {
         | "document_parsing_exception"
         | "mapper_exception"
         | "strict_dynamic_mapping_exception"
-        | "version_conflict_engine_exception" => true,
+        | VERSION_CONFLICT => true,
         "illegal_argument_exception" => mentions(&["mapper", "mapping", "field", "immense term"]),
         _ => false,
     }
@@ -353,7 +374,13 @@ pub(super) async fn fetch(
     if wanted.is_empty() {
         return Ok(Vec::new());
     }
-    let address = |(index, id): &(&str, &[u8])| json!({ "_index": index, "_id": String::from_utf8_lossy(id), "_source": with_fields });
+    let address = |(index, key): &(&str, &[u8])| {
+        let (id, routing) = split_routing(key);
+        let mut address =
+            json!({ "_index": index, "_id": String::from_utf8_lossy(id), "_source": with_fields });
+        routing.inspect(|it| address["routing"] = String::from_utf8_lossy(it).into());
+        address
+    };
     let body = json!({ "docs": wanted.iter().map(address).collect::<Vec<_>>() });
     let response = (http.call(HttpRequest::new(Method::POST, "/_mget").json(&body))).await?;
     if response.is_denied() {

@@ -58,6 +58,12 @@ pub(crate) async fn check(
             }
         }
         for plan in plans {
+            let relation = plan.mapping.options.relation.iter();
+            problems.extend(
+                relation
+                    .filter_map(|it| it.check(name, written.values()).err())
+                    .map(Diagnostic::error),
+            );
             let json_columns = plan.mapping.options.json_columns.iter();
             let holding_json: Vec<_> = json_columns
                 .filter_map(|it| plan.find("json_columns", it, Diagnostic::warning, &mut problems))

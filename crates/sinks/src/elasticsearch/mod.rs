@@ -26,7 +26,7 @@ use self::fields::FieldEncoding;
 use super::SinkError;
 use super::database::mapping::{MappedColumn, Mapping, MappingPlan};
 use super::http::{HttpClient, HttpRequest, HttpSettings, escape_segment};
-use super::keyed::batch::{Cells, KeyedRow};
+use super::keyed::batch::{CellValue, Cells, KeyedRow};
 use super::keyed::position::{PositionKey, PositionLookup};
 use super::keyed::store::{
     Destination, EncodeError, KeyPart, KeyedStore, RefusedRows, ScanPosition, StoredRow, WritePlan,
@@ -53,6 +53,35 @@ pub struct ElasticsearchSettings {
 pub struct IndexOptions {
     /// Text columns that hold JSON.
     pub json_columns: Vec<String>,
+    /// The columns that choose a document's shard. Empty for its id.
+    pub routing: Vec<String>,
+    pub relation: Option<Relation>,
+}
+
+/// What a mapping's documents are in a `join` field.
+#[derive(Debug, Clone)]
+pub struct Relation {
+    pub field: String,
+    pub name: String,
+    /// The columns that hold the parent's key. Empty if there is no parent.
+    pub parent: Vec<String>,
+}
+
+impl Relation {
+    /// The sink cannot declare the field, since it does not know which relation is whose parent.
+    fn check<'m>(
+        &self,
+        index: &str,
+        mut mappings: impl Iterator<Item = &'m Json>,
+    ) -> Result<(), String> {
+        match mappings.any(|it| fields::declared(it, &self.field)["type"] == "join") {
+            true => Ok(()),
+            false => Err(format!(
+                "{index} has no field `{}` of the type join; create the index with one that has the relation {:?}",
+                self.field, self.name
+            )),
+        }
+    }
 }
 
 /// The [`KeyedStore`] for an Elasticsearch or OpenSearch cluster.
@@ -282,6 +311,29 @@ impl KeyedStore for Elasticsearch {
         )
     }
 
+    fn routing_and_parent(mapping: &Mapping<IndexOptions>) -> [&[String]; 2] {
+        let IndexOptions {
+            routing, relation, ..
+        } = &mapping.options;
+        let parent = relation.as_ref().map_or(&[][..], |it| &it.parent);
+        [if routing.is_empty() { parent } else { routing }, parent]
+    }
+
+    fn relation(
+        mapping: &Mapping<IndexOptions>,
+        parent: Option<&[u8]>,
+    ) -> Option<(Rc<str>, CellValue)> {
+        let Relation { field, name, .. } = mapping.options.relation.as_ref()?;
+        let value = match parent {
+            Some(id) => json!({ "name": name, "parent": String::from_utf8_lossy(id) }),
+            None => json!({ "name": name }),
+        };
+        Some((
+            field.as_str().into(),
+            CellValue::Value(value.to_string().into()),
+        ))
+    }
+
     fn has_text_key(_: &Mapping<IndexOptions>) -> bool {
         true
     }
@@ -306,6 +358,23 @@ impl KeyedStore for Elasticsearch {
     ) -> Result<(), SinkError> {
         let sources = self.sources.entry(write_plan.destination.name.clone());
         sources.or_default().insert(write_plan.plan.source.clone());
+        if let Some(relation) = &write_plan.plan.mapping.options.relation {
+            let name = &write_plan.destination.name;
+            // An account that may not read mappings gets the server's own refusal later.
+            if let Ok(known) = mappings(&mut self.http, &escape_segment(name)).await {
+                relation
+                    .check(name, known.iter().flat_map(BTreeMap::values))
+                    .map_err(SinkError::Blocked)?;
+            }
+        }
+        self.declare_fields(write_plan, layout).await
+    }
+
+    async fn declare_fields(
+        &mut self,
+        write_plan: &WritePlan<Self>,
+        layout: &TableLayout,
+    ) -> Result<(), SinkError> {
         if !self.adds_fields {
             return Ok(());
         }

@@ -12,6 +12,7 @@ use super::fields::on_one_line;
 use crate::SinkError;
 use crate::http::{HttpClient, HttpRequest, escape_segment};
 use crate::keyed::batch::CellValue;
+use crate::keyed::key::with_routing;
 use crate::keyed::store::{ScanPosition, StoredRow};
 
 const ID_PAGE_SIZE: usize = 5000;
@@ -40,8 +41,18 @@ struct Hits {
 struct Hit {
     _index: String,
     _id: String,
+    _routing: Option<String>,
     _version: u64,
     _source: Option<BTreeMap<String, Box<RawValue>>>,
+}
+
+impl Hit {
+    fn key(&self) -> Vec<u8> {
+        with_routing(
+            self._id.clone().into(),
+            self._routing.as_deref().map(str::as_bytes),
+        )
+    }
 }
 
 /// Empty at the end. The inner error is the server's refusal. The index must be refreshed.
@@ -103,7 +114,7 @@ pub(super) async fn documents(
         (name.into(), CellValue::Value(on_one_line(&value)))
     };
     let row = |hit: Hit| StoredRow {
-        key: hit._id.into(),
+        key: hit.key(),
         cells: hit._source.into_iter().flatten().map(cell).collect(),
         version: hit._version,
     };
@@ -126,7 +137,8 @@ pub(super) async fn delete_older(
         };
         page.retain(|it| it._version < below);
         for hits in page.chunk_by(|a, b| a._index == b._index) {
-            let ids = Vec::from_iter(hits.iter().map(|it| it._id.as_bytes()));
+            let keys = Vec::from_iter(hits.iter().map(Hit::key));
+            let ids = Vec::from_iter(keys.iter().map(Vec::as_slice));
             if let Some(message) = bulk::delete(http, &hits[0]._index, &ids, version).await? {
                 return Ok(Some(message));
             }

@@ -10,9 +10,10 @@ use num_bigint::BigInt;
 use crate::keyed::store::EncodeError;
 
 /// How a column's values are stored in a cell.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, serde::Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum CellEncoding {
+    #[default]
     #[serde(rename = "string")]
     Text,
     /// Chosen from the others by the value's type, as in Canal's adapter.

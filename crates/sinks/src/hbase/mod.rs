@@ -39,7 +39,7 @@ pub struct HbaseSettings {
 }
 
 /// The mapping keys that are specific to HBase.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default)]
 pub struct TableOptions {
     /// The family of columns whose name in `columns` has no `family:` prefix.
     pub family: String,

@@ -136,7 +136,7 @@ pub(crate) fn topic_error(code: Code, topic: &str) -> String {
         ),
         Code::InvalidRecord => format!(
             "Kafka refused a message for topic {topic} as invalid; a compacted topic needs keys, \
-             which only debezium-json gives, and only for tables with a primary key"
+             which only Debezium's formats give, and only for tables with a primary key"
         ),
         code => {
             format!(

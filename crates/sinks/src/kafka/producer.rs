@@ -15,7 +15,8 @@ use rdkafka::bindings::{
     rd_kafka_t, rd_kafka_topic_destroy, rd_kafka_topic_new,
 };
 use rdkafka::error::RDKafkaErrorCode as Code;
-use rdkafka::producer::{BaseProducer, Producer as _};
+use rdkafka::message::{Header, OwnedHeaders};
+use rdkafka::producer::{BaseProducer, BaseRecord, Producer as _};
 use rdkafka::types::RDKafkaRespErr::RD_KAFKA_RESP_ERR_NO_ERROR as NO_ERROR;
 use tokio::sync::Notify;
 
@@ -94,6 +95,13 @@ impl BatchProducer {
         batch: &Rc<MessageBatch>,
         group: PartitionMessages<'_>,
     ) -> Result<(), (usize, Code)> {
+        if group
+            .messages
+            .iter()
+            .any(|&it| !batch.message(it).headers.0.is_empty())
+        {
+            return self.queue_singly(batch_id, batch, group);
+        }
         if self
             .borrowed
             .back()
@@ -143,6 +151,33 @@ impl BatchProducer {
             Some(first) => Err((first, messages[first].err.into())),
             None => Ok(()),
         }
+    }
+
+    /// `rd_kafka_produce_batch` takes no headers.
+    fn queue_singly(
+        &self,
+        batch_id: usize,
+        batch: &MessageBatch,
+        group: PartitionMessages<'_>,
+    ) -> Result<(), (usize, Code)> {
+        for (queued, message) in group
+            .messages
+            .iter()
+            .map(|&it| batch.message(it))
+            .enumerate()
+        {
+            let add = |all: OwnedHeaders, (key, value)| all.insert(Header { key, value });
+            let record = BaseRecord {
+                key: message.key,
+                payload: message.value,
+                ..BaseRecord::with_opaque_to(group.topic, batch_id)
+                    .partition(group.partition as i32)
+                    .headers(message.headers.fold(OwnedHeaders::new(), add))
+            };
+            (self.client.send(record))
+                .map_err(|(error, _)| (queued, error.rdkafka_error_code().unwrap_or(Code::Fail)))?;
+        }
+        Ok(())
     }
 
     /// Frees the batches that are fully delivered.

@@ -8,7 +8,7 @@ use crate::settings::KafkaSettings;
 
 pub const TRANSACTIONAL_ID: &str = "transactional.id";
 const NEEDS_OPENSSL: &str = "TLS and SCRAM need OpenSSL, which this build lacks; install its headers, \
-                             and build binrelay with `--features kafka-tls`";
+                             and build binrelay with its default features, or `--features kafka-tls`";
 
 /// Rejects properties that librdkafka does not accept, or that would break the sink's guarantees.
 /// The error never quotes the value.

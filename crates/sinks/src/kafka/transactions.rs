@@ -54,6 +54,7 @@ impl Kafka {
             partition: 0,
             key: Some(position::KEY),
             value: Some(&json),
+            headers: Default::default(),
         });
         self.send(&Rc::new(batch)).await?;
         while self.unconfirmed()? > 0 {

@@ -6,6 +6,7 @@ use cdc::change::ResumeToken;
 use foldhash::HashMap;
 
 use super::journal::BatchExtent;
+use super::lookup::RowOrigin;
 use super::store::Destination;
 use crate::database::dead_letters::RowInfo;
 
@@ -19,6 +20,16 @@ pub enum CellValue {
     Null,
     /// NULL, and known to have been NULL before, so there is nothing to delete.
     StillNull,
+}
+
+impl CellValue {
+    /// For a target whose values are JSON.
+    pub(crate) fn json(&self) -> &[u8] {
+        match self {
+            Self::Value(value) => value,
+            Self::Null | Self::StillNull => b"null",
+        }
+    }
 }
 
 /// Values, with their column names in the target.
@@ -45,6 +56,10 @@ pub struct KeyedRow {
     pub token: ResumeToken,
     /// The changes to report if the target refuses the row.
     pub infos: Vec<Rc<RowInfo>>,
+    /// Set if its mapping has lookups.
+    pub(crate) origin: Option<RowOrigin>,
+    /// Whether a partial edit is left out if the target lacks the row.
+    pub must_exist: bool,
 }
 
 /// The rows to write, with one entry for each key.
@@ -61,7 +76,24 @@ impl KeyedBatch {
         &self.rows
     }
 
-    /// `None` if it has no rows.
+    pub(super) fn rows_mut(&mut self) -> &mut [KeyedRow] {
+        &mut self.rows
+    }
+
+    /// Extends it over the change at `token`, which adds `len` bytes.
+    pub(super) fn cover(&mut self, token: ResumeToken, len: usize) {
+        let BatchExtent { first, last } = self.extent.unwrap_or(BatchExtent {
+            first: token,
+            last: token,
+        });
+        self.extent = Some(BatchExtent {
+            first: first.min(token),
+            last: last.max(token),
+        });
+        self.len += len;
+    }
+
+    /// `None` if it covers no change.
     pub(super) fn extent(&self) -> Option<BatchExtent> {
         self.extent
     }
@@ -80,9 +112,7 @@ impl KeyedBatch {
         edit: RowEdit,
         info_len: usize,
     ) -> &mut KeyedRow {
-        let first = self.extent.map_or(token, |it| it.first);
-        self.extent = Some(BatchExtent { first, last: token });
-        self.len += OVERHEAD_LEN + key.len() + info_len + edit.len();
+        self.cover(token, OVERHEAD_LEN + key.len() + info_len + edit.len());
         let (key, next) = (Rc::<[u8]>::from(key), self.rows.len());
         let entry = (self.indexes).entry((Rc::clone(destination), Rc::clone(&key)));
         let index = *entry.or_insert(next);
@@ -94,6 +124,8 @@ impl KeyedBatch {
                 was_deleted: false,
                 token,
                 infos: Vec::new(),
+                origin: None,
+                must_exist: false,
             });
         }
         let row = &mut self.rows[index];

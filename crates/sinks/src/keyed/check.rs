@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use cdc::diagnostic::{Diagnostic, abbreviate_list};
 
+use super::lookup;
 use super::store::{Destination, KeyedStore};
 use crate::SourceTable;
 use crate::database::DatabaseSettings;
@@ -21,8 +22,28 @@ pub(crate) fn destinations<'a, S: KeyedStore>(
 ) -> BTreeMap<Destination, Vec<CheckedMapping<'a, S::Options>>> {
     let (mut found, mut keyless, mut problems) = (BTreeMap::new(), Vec::new(), Vec::new());
     // System tables rarely produce row events.
-    let tables = tables.iter().filter(|it| it.name.database != "mysql");
-    for plan in plans(settings, tables, diagnostics) {
+    let written = (tables.iter())
+        .filter(|it| it.name.database != "mysql" && !settings.is_only_looked_up(&it.name));
+    for plan in plans(settings, written, diagnostics) {
+        problems.extend(lookup::check::problems(&plan, tables));
+        let is_added = |name: &&String| {
+            plan.mapping
+                .added
+                .iter()
+                .any(|it| it.schema.name.eq_ignore_ascii_case(name))
+        };
+        for name in S::routing_and_parent(plan.mapping)
+            .into_iter()
+            .flatten()
+            .filter(|it| !is_added(it))
+        {
+            plan.find(
+                "routing` or `parent",
+                name,
+                Diagnostic::error,
+                &mut problems,
+            );
+        }
         let name = &plan.table.name;
         if plan.table.schema.is_some() && plan.key.is_empty() && plan.mapping.key.is_empty() {
             keyless.push(full_name(name));

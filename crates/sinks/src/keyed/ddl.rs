@@ -101,7 +101,13 @@ impl<S: KeyedStore> KeyedSink<S> {
             }
         }
         for drift in &drifts {
-            Box::pin(self.take_drift(change, statement, drift)).await?;
+            if !self.plans.settings.is_only_looked_up(&drift.table) {
+                Box::pin(self.take_drift(change, statement, drift)).await?;
+            }
+            if self.plans.settings.has_lookups() {
+                self.end_partial_retry(change.token).await?;
+            }
+            self.note_drift(change, drift);
         }
         Ok(())
     }
@@ -124,7 +130,8 @@ impl<S: KeyedStore> KeyedSink<S> {
             }
         }
         let before = self.schemas.table_at(offset_of(change), old)?;
-        self.detector.passes(name).then(|| (old.clone(), before))
+        (self.detector.passes(name) && !self.plans.settings.is_only_looked_up(name))
+            .then(|| (old.clone(), before))
     }
 
     /// Handles schema changes that matter only to targets that store rows by key and column name.
@@ -247,9 +254,10 @@ impl<S: KeyedStore> KeyedSink<S> {
         Ok((self.plans.settings.mapping_of(name)).map_err(|cause| change.stop(cause))?)
     }
 
-    /// `None` if the name is invalid in the target, which therefore has no rows for it.
+    /// `None` if the target has no rows for it, since it is only looked up or its name is invalid.
     pub(super) fn destination(&self, name: &TableName) -> Option<Destination> {
-        S::destination(self.plans.settings.mapping_of(name).ok()?, name).ok()
+        let settings = Some(&self.plans.settings).filter(|it| !it.is_only_looked_up(name))?;
+        S::destination(settings.mapping_of(name).ok()?, name).ok()
     }
 
     async fn handle_row_loss(

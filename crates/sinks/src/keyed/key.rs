@@ -5,6 +5,23 @@ use jiff::tz::TimeZone;
 
 use super::store::{EncodeError, KeyPart};
 
+/// Separates a row's id from its routing. UTF-8 never has this byte.
+const ROUTING_MARK: u8 = 0xFF;
+
+/// The id and the routing in a key that is otherwise text.
+pub(crate) fn split_routing(key: &[u8]) -> (&[u8], Option<&[u8]>) {
+    memchr::memchr(ROUTING_MARK, key).map_or((key, None), |at| (&key[..at], Some(&key[at + 1..])))
+}
+
+pub(crate) fn with_routing(mut id: Vec<u8>, routing: Option<&[u8]>) -> Vec<u8> {
+    id.extend(
+        routing
+            .into_iter()
+            .flat_map(|it| [ROUTING_MARK].iter().chain(it)),
+    );
+    id
+}
+
 /// Formats one part. A TIMESTAMP is in UTC, since local times can be ambiguous.
 pub fn text(part: &KeyPart<'_>) -> Result<Vec<u8>, EncodeError> {
     let mut text = Vec::new();

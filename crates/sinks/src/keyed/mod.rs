@@ -10,6 +10,7 @@ pub mod check;
 mod ddl;
 pub(crate) mod journal;
 pub mod key;
+pub(crate) mod lookup;
 mod own_rows;
 pub mod position;
 mod rows;
@@ -30,6 +31,7 @@ use foldhash::{HashMap, HashSet};
 use self::batch::KeyedBatch;
 pub use self::ddl::OnTruncate;
 use self::journal::{BatchExtent, Journal};
+use self::lookup::Lookups;
 use self::position::{PositionKey, PositionWriter};
 use self::store::{Destination, KeyedStore, RefusedRows, WritePlan};
 use super::database::DatabaseSettings;
@@ -79,6 +81,7 @@ struct KeyedSink<S: KeyedStore> {
     first_tables: HashMap<String, Option<TableName>>,
     reporter: Rc<Reporter>,
     batch: KeyedBatch,
+    lookups: Lookups<S>,
     /// The last batch sent before this connection, until the stream has passed it.
     replay: Option<BatchExtent>,
     /// How many of the driver's batches are waiting for the end of `replay`, and since when.
@@ -127,6 +130,7 @@ impl<S: KeyedStore> KeyedSink<S> {
             journal: Journal::of(context, S::HAS_EPOCH_IN_VERSION),
             reporter,
             batch: KeyedBatch::default(),
+            lookups: Lookups::new(context),
             replay: None,
             held: None,
             failure: None,
@@ -159,19 +163,36 @@ impl<S: KeyedStore> KeyedSink<S> {
     }
 
     async fn write_batch(&mut self) -> Result<(), SinkError> {
-        let batch = std::mem::take(&mut self.batch);
+        let mut batch = std::mem::take(&mut self.batch);
         // The journal is about to move past rows that were refused before they entered a batch.
         self.dead_letters.sync()?;
         if let Some(extent) = batch.extent() {
             let wider = self.replay.take().filter(|_| self.partial_retry.is_some());
-            let version = self.journal.begin(wider.unwrap_or(extent))?;
-            self.positions.reserve(&mut self.store, version).await;
-            let mut refused = self.store.write(batch.rows(), version).await?;
-            refused.sort_by_key(|(index, _)| batch.rows()[*index].token);
-            self.refuse(&batch, &refused)?;
+            let extent = wider.unwrap_or(extent);
+            if self.lookups.depends_on_source() {
+                Box::pin(self.wait_for_source()).await?;
+            }
+            self.write_rows(&mut batch, extent).await?;
+            Box::pin(self.rewrite_dependents(extent)).await?;
         }
         self.held = None;
         Ok(())
+    }
+
+    /// Writes some of the rows for the changes in `extent`, under a new version.
+    async fn write_rows(
+        &mut self,
+        batch: &mut KeyedBatch,
+        extent: BatchExtent,
+    ) -> Result<(), SinkError> {
+        let version = self.journal.begin(extent)?;
+        self.positions.reserve(&mut self.store, version).await;
+        let mut refused = match self.plans.settings.has_lookups() {
+            true => Box::pin(self.write_with_lookups(batch.rows_mut(), version)).await?,
+            false => self.store.write(batch.rows(), version).await?,
+        };
+        refused.sort_by_key(|(index, _)| batch.rows()[*index].token);
+        self.refuse(batch, &refused)
     }
 
     /// `refused` must be in log order.
@@ -224,6 +245,8 @@ impl<S: KeyedStore> Sink for KeyedSink<S> {
             rows_only: true,
             whole_values: true,
             snapshot_events: true,
+            // A link table may have no key.
+            keyless_changes: self.plans.settings.has_lookups(),
             ..ConsumerNeeds::default()
         }
     }
@@ -231,6 +254,9 @@ impl<S: KeyedStore> Sink for KeyedSink<S> {
     async fn open(&mut self) -> Result<Option<ResumeToken>, SinkError> {
         self.replay = self.journal.load().await?;
         self.store.open().await?;
+        if self.plans.settings.has_lookups() {
+            Box::pin(self.open_lookups()).await?;
+        }
         match self.positions.is_open() {
             true => Ok(None),
             false => Box::pin(self.open_positions()).await,
@@ -282,6 +308,7 @@ impl<S: KeyedStore> Sink for KeyedSink<S> {
     async fn close(&mut self) {
         self.store.close();
         self.write_plans.clear();
+        self.lookups.close();
         (self.batch, self.held, self.failure) = Default::default();
     }
 }

@@ -11,11 +11,14 @@ use cdc::schema::table::TableSchema;
 
 use super::KeyedSink;
 use super::batch::{CellValue, Cells, RowEdit};
+use super::key::{split_routing, with_routing};
+use super::lookup::{RowOrigin, origin};
 use super::store::{Destination, EncodeError, KeyPart, KeyedStore, WritePlan};
 use crate::SinkError;
 use crate::database::dead_letters::RowInfo;
 use crate::database::drift::Cascade;
 use crate::database::drift::DRIFT_REMEDY;
+use crate::database::mapping::MappedColumn;
 use crate::database::mapping::check::merge_warning;
 use crate::full_name;
 
@@ -28,31 +31,47 @@ struct RowEffect {
     new: Option<(Vec<u8>, RowEdit)>,
 }
 
+/// What is known of a row change besides its effect.
+struct RowSource {
+    info: Rc<RowInfo>,
+    origin: Option<RowOrigin>,
+}
+
 impl<S: KeyedStore> KeyedSink<S> {
     pub(super) async fn take_rows(
         &mut self,
         change: &Change<'_>,
         rows: Rows<'_>,
     ) -> Result<(), SinkError> {
+        let retried_until = self.partial_retry.as_ref().map(|it| it.token);
+        self.note_changed_rows(change, rows, retried_until)?;
+        for Cascade { drift, .. } in self.detector.of_rows(change, rows) {
+            self.note_drift(change, &drift);
+            if !self.plans.settings.is_only_looked_up(&drift.table) {
+                self.reporter.drifted(&drift.table, &drift.cause(change))?;
+            }
+        }
+        if self
+            .plans
+            .settings
+            .is_only_looked_up(&rows.layout.table.name)
+        {
+            return self
+                .end_partial_retry(rows.token_at(rows.count() - 1))
+                .await;
+        }
         let write_plan = match self.write_plans.get(rows.layout) {
             Some(write_plan) => Rc::clone(write_plan),
             None => Box::pin(self.new_write_plan(change, rows.layout)).await?,
         };
-        for Cascade { drift, .. } in self.detector.of_rows(change, rows) {
-            self.reporter.drifted(&drift.table, &drift.cause(change))?;
-        }
-        let mut block = RowBlock::default();
+        let (own, mut block) = (rows.layout, RowBlock::default());
         let rows = write_plan.plan.rows(change, rows, &mut block);
         for row in 0..rows.count() {
             let token = rows.token_at(row);
             if self.replay.is_some_and(|it| token < it.first) {
                 continue;
             }
-            if let Some(partial_retry) = self.partial_retry.as_ref().filter(|it| it.token <= token)
-            {
-                let error = partial_retry.error.clone();
-                return self.flush().await.and(Err(error));
-            }
+            self.end_partial_retry(token).await?;
             self.replay = self.replay.filter(|it| token <= it.last);
             let info = Rc::new(
                 self.dead_letters
@@ -66,12 +85,16 @@ impl<S: KeyedStore> KeyedSink<S> {
                     continue;
                 }
             };
+            let origin = origin(&write_plan.plan, own, rows.images(row)).map_err(|cause| {
+                change.stop(format_args!("{}: {cause}", full_name(&own.table.name)))
+            })?;
+            let source = RowSource { info, origin };
             match (effect.old_key, effect.new) {
                 (Some(old_key), Some((key, edit @ RowEdit::Partial(_)))) => {
                     Box::pin(self.move_row(
                         &write_plan,
                         (token, rows.copy_state),
-                        &info,
+                        &source,
                         old_key,
                         (key, edit),
                     ))
@@ -83,7 +106,7 @@ impl<S: KeyedStore> KeyedSink<S> {
                         .into_iter()
                         .chain(new)
                     {
-                        self.add(&write_plan, token, &info, key, edit);
+                        self.add(&write_plan, token, &source, key, edit);
                     }
                 }
             }
@@ -91,11 +114,24 @@ impl<S: KeyedStore> KeyedSink<S> {
         Ok(())
     }
 
+    /// Stops the sink if the stream has reached the row that the target has refused.
+    pub(super) async fn end_partial_retry(&mut self, at: ResumeToken) -> Result<(), SinkError> {
+        match self
+            .partial_retry
+            .as_ref()
+            .filter(|it| it.token <= at)
+            .map(|it| it.error.clone())
+        {
+            Some(error) => self.flush().await.and(Err(error)),
+            None => Ok(()),
+        }
+    }
+
     fn add(
         &mut self,
         write_plan: &WritePlan<S>,
         at: ResumeToken,
-        info: &Rc<RowInfo>,
+        RowSource { info, origin }: &RowSource,
         key: Vec<u8>,
         edit: RowEdit,
     ) {
@@ -112,6 +148,10 @@ impl<S: KeyedStore> KeyedSink<S> {
             row.infos.clear();
         }
         row.infos.push(Rc::clone(info));
+        row.origin.clone_from(origin);
+        if origin.is_some() {
+            self.lookups.require_visible(at);
+        }
     }
 
     /// Handles a partial image that changes the key, so that the other columns must be read from
@@ -122,7 +162,7 @@ impl<S: KeyedStore> KeyedSink<S> {
         &mut self,
         write_plan: &WritePlan<S>,
         (at, copy_state): (ResumeToken, CopyState),
-        info: &Rc<RowInfo>,
+        source: &RowSource,
         old_key: Vec<u8>,
         (key, edit): (Vec<u8>, RowEdit),
     ) -> Result<(), SinkError> {
@@ -139,7 +179,7 @@ impl<S: KeyedStore> KeyedSink<S> {
                 .await?
                 .is_empty()
         {
-            let (place, subject) = (info.place(), info.subject());
+            let (place, subject) = (source.info.place(), source.info.subject());
             let cause = format!(
                 "{place}: a partial row image gave {subject} that key, and {} did not have its \
                  other columns; {DRIFT_REMEDY}",
@@ -151,9 +191,14 @@ impl<S: KeyedStore> KeyedSink<S> {
             true => edit,
             false => RowEdit::Whole(stored).then(edit),
         };
-        self.add(write_plan, at, info, key, edit);
-        self.flush().await?;
-        self.add(write_plan, at, info, old_key, RowEdit::Delete);
+        // Both routings may lead to one shard, where a later deletion would remove the new row.
+        let keeps_id =
+            !write_plan.routing.is_empty() && split_routing(&old_key).0 == split_routing(&key).0;
+        self.add(write_plan, at, source, key, edit);
+        if !keeps_id {
+            self.flush().await?;
+        }
+        self.add(write_plan, at, source, old_key, RowEdit::Delete);
         self.flush().await?;
         let row = at.row + 1;
         (self
@@ -221,8 +266,13 @@ impl<S: KeyedStore> KeyedSink<S> {
         }
         let key = key(write_plan, layout, |field| field.latest(before, after))?;
         let is_new = old_key.as_ref() != Some(&key);
-        let cells = self.cells(write_plan, layout, (before, after), is_new)?;
-        let edit = match old_key.is_none() || cells.len() == write_plan.columns.len() {
+        let mut cells = self.cells(write_plan, layout, (before, after), is_new)?;
+        let is_whole = old_key.is_none() || cells.len() == write_plan.columns.len();
+        let parent = key_of(write_plan, (layout, &write_plan.parent), |field| {
+            field.latest(before, after)
+        })?;
+        cells.extend(S::relation(&write_plan.plan.mapping, parent.as_deref()));
+        let edit = match is_whole {
             true => RowEdit::Whole(cells),
             false => RowEdit::Partial(cells),
         };
@@ -271,8 +321,27 @@ pub(super) fn key<'a, S: KeyedStore>(
     layout: &'a TableLayout,
     cell: impl Fn(&LayoutColumn) -> Cell<'a>,
 ) -> Result<Vec<u8>, EncodeError> {
-    let mut parts = Vec::with_capacity(write_plan.plan.key.len());
-    for column in &write_plan.plan.key {
+    let id = key_of(write_plan, (layout, &write_plan.plan.key), &cell)?.ok_or_else(|| {
+        EncodeError::Refused(
+            "the table has no primary key, or a part of it is excluded; give it a mapping with a \
+             `key`, or exclude it"
+                .into(),
+        )
+    })?;
+    Ok(with_routing(
+        id,
+        key_of(write_plan, (layout, &write_plan.routing), cell)?.as_deref(),
+    ))
+}
+
+/// `None` if there are no `columns`.
+fn key_of<'a, S: KeyedStore>(
+    write_plan: &WritePlan<S>,
+    (layout, columns): (&'a TableLayout, &'a [MappedColumn]),
+    cell: impl Fn(&LayoutColumn) -> Cell<'a>,
+) -> Result<Option<Vec<u8>>, EncodeError> {
+    let mut parts = Vec::with_capacity(columns.len());
+    for column in columns {
         let (field, source) = (&column.field, layout.column(&column.field));
         let missing_part =
             |how| EncodeError::Refused(format!("`{}`, a part of its key, {how}", source.name));
@@ -291,12 +360,7 @@ pub(super) fn key<'a, S: KeyedStore>(
             value,
         });
     }
-    if parts.is_empty() {
-        return Err(EncodeError::Refused(
-            "the table has no primary key, or a part of it is excluded; give it a mapping with a \
-             `key`, or exclude it"
-                .into(),
-        ));
-    }
-    S::key(&write_plan.plan, layout, &parts)
+    (!parts.is_empty())
+        .then(|| S::key(&write_plan.plan, layout, &parts))
+        .transpose()
 }

@@ -9,10 +9,10 @@ use cdc::change::layout::TableLayout;
 use cdc::schema::table::DataType;
 use serde::{Deserialize, Serialize};
 
-use super::batch::{Cells, KeyedRow};
+use super::batch::{CellValue, Cells, KeyedRow};
 use super::position::{PositionKey, PositionLookup};
 use crate::SinkError;
-use crate::database::mapping::{MappedColumn, Mapping, MappingPlan};
+use crate::database::mapping::{MappedColumn, Mapping, MappingPlan, find_column};
 
 /// Where a table's rows are stored. It is part of the stored position.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -40,6 +40,9 @@ pub(crate) struct WritePlan<S: KeyedStore> {
     pub destination: Rc<Destination>,
     /// For each of the plan's columns, its full name in the target and its encoding.
     pub columns: Vec<(Rc<str>, S::Encoding)>,
+    /// The columns that choose a row's shard, and those that are its parent's key.
+    pub routing: Vec<MappedColumn>,
+    pub parent: Vec<MappedColumn>,
 }
 
 impl<S: KeyedStore> WritePlan<S> {
@@ -48,6 +51,29 @@ impl<S: KeyedStore> WritePlan<S> {
         plan: &Rc<MappingPlan<S::Options>>,
         layout: &TableLayout,
     ) -> Result<Self, String> {
+        Self::with_destination(
+            plan,
+            layout,
+            Rc::new(S::destination(&plan.mapping, &plan.source)?),
+        )
+    }
+
+    pub(super) fn with_destination(
+        plan: &Rc<MappingPlan<S::Options>>,
+        layout: &TableLayout,
+        destination: Rc<Destination>,
+    ) -> Result<Self, String> {
+        let find = |name: &String| {
+            let field = find_column(plan.layout(layout), name).ok_or_else(|| {
+                format!("`routing` or `parent` names `{name}`, which the table lacks or the subscription excludes")
+            });
+            field.map(|&field| MappedColumn {
+                field,
+                name: name.clone(),
+            })
+        };
+        let [routing, parent] = S::routing_and_parent(&plan.mapping)
+            .map(|it| it.iter().map(find).collect::<Result<_, _>>());
         let columns = (plan.columns.iter()).map(|it| S::column(plan, plan.layout(layout), it));
         let columns: Vec<_> = (columns.map(|(name, it)| (Rc::<str>::from(name), it))).collect();
         let mut names = foldhash::HashSet::default();
@@ -58,8 +84,10 @@ impl<S: KeyedStore> WritePlan<S> {
         }
         Ok(Self {
             plan: Rc::clone(plan),
-            destination: Rc::new(S::destination(&plan.mapping, &plan.source)?),
+            destination,
             columns,
+            routing: routing?,
+            parent: parent?,
         })
     }
 }
@@ -102,7 +130,7 @@ pub type RefusedRows = Vec<(usize, String)>;
 /// A client for a target that stores rows by key.
 pub(crate) trait KeyedStore: Sized {
     /// The mapping keys that are specific to this target.
-    type Options: Clone;
+    type Options: Clone + Default;
     type Encoding;
     /// The configuration key that says where positions are stored.
     const POSITIONS_SETTING: &str;
@@ -128,6 +156,19 @@ pub(crate) trait KeyedStore: Sized {
         parts: &[KeyPart<'_>],
     ) -> Result<Vec<u8>, EncodeError>;
 
+    /// The names of the columns in [`WritePlan::routing`] and [`WritePlan::parent`].
+    fn routing_and_parent(_: &Mapping<Self::Options>) -> [&[String]; 2] {
+        [&[], &[]]
+    }
+
+    /// The cell that relates a row to the `parent` with this key, or makes it a parent.
+    fn relation(
+        _: &Mapping<Self::Options>,
+        _parent: Option<&[u8]>,
+    ) -> Option<(Rc<str>, CellValue)> {
+        None
+    }
+
     /// Whether a single-column key is stored as text, independent of the width of its type.
     fn has_text_key(mapping: &Mapping<Self::Options>) -> bool;
 
@@ -148,6 +189,15 @@ pub(crate) trait KeyedStore: Sized {
         write_plan: &WritePlan<Self>,
         layout: &TableLayout,
     ) -> Result<(), SinkError>;
+
+    /// The same for the plan of a lookup, whose names are paths.
+    async fn declare_fields(
+        &mut self,
+        _: &WritePlan<Self>,
+        _: &TableLayout,
+    ) -> Result<(), SinkError> {
+        Ok(())
+    }
 
     /// Reads the row with this key. A missing row has no cells.
     async fn read(&mut self, from: &Destination, key: &[u8]) -> Result<Cells, SinkError>;

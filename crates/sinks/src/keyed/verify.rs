@@ -79,9 +79,10 @@ impl<S: KeyedStore> KeyedTarget<S> {
 
 impl<S: KeyedStore> ComparedTarget for KeyedTarget<S> {
     fn target_of(&self, source: &TableName) -> Result<Option<String>, String> {
-        Ok(Some(
-            S::destination(self.plans.settings.mapping_of(source)?, source)?.name,
-        ))
+        let destination = S::destination(self.plans.settings.mapping_of(source)?, source);
+        (!self.plans.settings.is_only_looked_up(source))
+            .then(|| Ok(destination?.name))
+            .transpose()
     }
 
     fn bind<'a>(

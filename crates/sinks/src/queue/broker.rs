@@ -5,6 +5,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use cdc::change::Checkpoint;
+use cdc::change::format::debezium::Headers;
 
 use crate::{SinkError, TICK};
 
@@ -79,27 +80,42 @@ pub enum SendError {
 pub struct TopicNameRules {
     len_max: usize,
     pub has_dots: bool,
+    allows_any_character: bool,
 }
 
-#[cfg(feature = "kafka")]
 pub const KAFKA_TOPICS: TopicNameRules = TopicNameRules {
     len_max: 249,
     has_dots: true,
+    allows_any_character: false,
+};
+
+/// As for AMQP's routing keys.
+pub const ANY_TOPICS: TopicNameRules = TopicNameRules {
+    len_max: 255,
+    has_dots: true,
+    allows_any_character: true,
 };
 
 /// RocketMQ also allows `%` and `|`, but `%` selects a namespace or a consumer group's topic.
 pub const ROCKETMQ_TOPICS: TopicNameRules = TopicNameRules {
     len_max: 127,
     has_dots: false,
+    allows_any_character: false,
 };
 
 impl TopicNameRules {
+    /// Debezium's name for a topic, as the broker can have it.
+    pub(super) fn adjust(&self, name: &str) -> Result<String, String> {
+        let name = name.replace('.', if self.has_dots { "." } else { "_" });
+        self.check(&name).map(|()| name)
+    }
+
     pub fn check(&self, name: &str) -> Result<(), String> {
         let is_allowed = |byte: u8| {
             byte.is_ascii_alphanumeric() || b"_-".contains(&byte) || self.has_dots && byte == b'.'
         };
         let fits = (1..=self.len_max).contains(&name.len()) && !matches!(name, "." | "..");
-        (fits && name.bytes().all(is_allowed))
+        (fits && (self.allows_any_character || name.bytes().all(is_allowed)))
             .then_some(())
             .ok_or_else(|| {
                 let (len, dots) = (self.len_max, if self.has_dots { "`.`, " } else { "" });
@@ -132,6 +148,7 @@ pub struct Message<'a> {
     pub partition: u32,
     pub key: Option<&'a [u8]>,
     pub value: Option<&'a [u8]>,
+    pub headers: Headers<'a>,
 }
 
 impl Message<'_> {
@@ -140,7 +157,7 @@ impl Message<'_> {
 
     pub(crate) fn len(&self) -> usize {
         let len = |part: Option<&[u8]>| part.map_or(0, <[u8]>::len);
-        len(self.key) + len(self.value) + Self::OVERHEAD
+        len(self.key) + len(self.value) + self.headers.0.len() + Self::OVERHEAD
     }
 }
 
@@ -159,6 +176,8 @@ pub(super) struct MessageEntry {
     pub row: usize,
     pub key: Option<Range<usize>>,
     pub value: Option<Range<usize>>,
+    /// They end the message, even if there are none.
+    pub headers: Range<usize>,
 }
 
 /// The capacity that a reused buffer may keep after a large message.
@@ -177,6 +196,7 @@ impl MessageBatch {
             row: 0,
             key: message.key.map(&mut store),
             value: message.value.map(&mut store),
+            headers: store(message.headers.0),
         };
         self.entries.push(entry);
     }
@@ -206,9 +226,8 @@ impl MessageBatch {
     /// Keeps the first `count` messages, and frees the memory of large ones after them.
     pub(super) fn truncate(&mut self, count: usize) {
         self.entries.truncate(count);
-        let mut newest_first = self.entries.iter().rev();
-        let last = newest_first.find_map(|it| it.value.as_ref().or(it.key.as_ref()));
-        self.bytes.truncate(last.map_or(0, |it| it.end));
+        self.bytes
+            .truncate(self.entries.last().map_or(0, |it| it.headers.end));
         self.bytes.shrink_to(RETAINED_CAPACITY);
     }
 
@@ -237,6 +256,7 @@ impl MessageBatch {
             partition: entry.partition,
             key: entry.key.clone().map(|range| &self.bytes[range]),
             value: entry.value.clone().map(|range| &self.bytes[range]),
+            headers: Headers(&self.bytes[entry.headers.clone()]),
         }
     }
 

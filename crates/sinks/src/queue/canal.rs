@@ -159,6 +159,7 @@ impl CanalWriter {
             row: row_partitions.first().map_or(0, |&(_, row)| row),
             key: None,
             value: Some(value.clone()),
+            headers: value.end..value.end,
         });
         Ok(value.len() + Message::OVERHEAD)
     }

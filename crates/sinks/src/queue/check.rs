@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 
 use binlog::table::TableName;
-use cdc::change::format::debezium;
+use cdc::change::format::debezium::options::{heartbeat_topic, transaction_topic};
 use cdc::diagnostic::{Diagnostic, abbreviate_list};
 
 use super::broker::TopicNameRules;
 use super::partition::{Partitioner, RoutedTable};
 use super::routing::PartitionCount;
 use crate::SourceTable;
-use crate::settings::{QueueFormat, QueueSettings};
+use crate::settings::QueueSettings;
 
 /// What a sink would send to one topic.
 #[derive(Default)]
@@ -28,8 +28,25 @@ pub(crate) fn topics(
     names: &TopicNameRules,
     diagnostics: &mut Vec<Diagnostic>,
 ) -> BTreeMap<String, TopicUsage> {
-    let (routing, is_debezium) = (&queue.routing, queue.format == QueueFormat::DebeziumJson);
+    let (routing, is_debezium) = (&queue.routing, queue.format.is_debezium());
     let mut topics = BTreeMap::from([(routing.topic.clone(), TopicUsage::default())]);
+    let others = [
+        queue
+            .debezium
+            .transaction_metadata
+            .then(|| transaction_topic(&routing.topic)),
+        queue
+            .heartbeat_interval
+            .map(|_| heartbeat_topic(&routing.topic)),
+    ];
+    for topic in others
+        .iter()
+        .flatten()
+        .filter(|_| is_debezium)
+        .filter_map(|it| names.adjust(it).ok())
+    {
+        topics.entry(topic).or_default();
+    }
     let mut unknown_columns = Vec::new();
     for source in tables {
         let TableName { database, table } = &source.name;
@@ -53,8 +70,15 @@ pub(crate) fn topics(
         let is_delivered = |index: &usize| !source.hidden.contains(&schema.columns[*index].name);
         let key = &schema.primary_key;
         if is_debezium {
-            if key.is_empty() || !key.iter().all(is_delivered) {
-                usage.keyless.push(format!("{database}.{table}"));
+            let columns = Vec::from_iter(source.delivered().map(|it| &*it.name));
+            match queue.debezium.key_of(&source.name, &columns) {
+                Ok(chosen)
+                    if chosen.is_empty() && (key.is_empty() || !key.iter().all(is_delivered)) =>
+                {
+                    usage.keyless.push(format!("{database}.{table}"));
+                }
+                Ok(_) => {}
+                Err(cause) => diagnostics.push(Diagnostic::error(cause)),
             }
             continue;
         }
@@ -95,15 +119,9 @@ fn topic_of(
     names: &TopicNameRules,
 ) -> Result<String, String> {
     let (routing, TableName { database, table }) = (&queue.routing, name);
-    let topic = match queue.format {
-        QueueFormat::DebeziumJson => {
-            let topic = debezium::topic(&format!("{}.{database}.{table}", routing.topic));
-            match names.has_dots {
-                true => topic,
-                false => topic.replace('.', "_"),
-            }
-        }
-        _ => (routing.topic_of(database, table)).map_err(|error| error.to_string())?,
-    };
+    if queue.format.is_debezium() {
+        return names.adjust(&queue.debezium.route(&routing.topic, name)?.topic);
+    }
+    let topic = (routing.topic_of(database, table)).map_err(|error| error.to_string())?;
     names.check(&topic).map(|()| topic)
 }

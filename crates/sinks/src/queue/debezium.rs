@@ -3,27 +3,35 @@
 use std::sync::Arc;
 
 use cdc::change::format::FormatOptions;
-use cdc::change::format::debezium::{Debezium, Records};
-use cdc::change::layout::LayoutCache;
+use cdc::change::format::debezium::{Debezium, Headers, Records};
 use cdc::change::{Change, ChangeBody};
+use foldhash::HashMap;
 
 use super::broker::{MessageBatch, MessageEntry, Topic};
 use super::encoder::{EncodeContext, EncodeError};
 use super::partition::partition_of_key;
+use super::registry::Subject;
+use crate::SinkError;
 
-/// Writes the `debezium-json` format.
+/// Beyond this many topics, a writer forgets them.
+const TOPICS_MAX: usize = 10_000;
+
+/// Writes the `debezium-json` and `debezium-avro` formats.
 pub(super) struct DebeziumWriter {
     pub encoder: Debezium,
-    topics: LayoutCache<Arc<Topic>>,
+    /// By Debezium's name, which the broker's may differ from.
+    topics: HashMap<String, Arc<Topic>>,
 }
 
-/// Adds the records of one row or statement to a batch. They share a topic.
+/// Adds the records of one change, or a heartbeat, to a batch.
 struct BatchRecords<'a> {
-    change: &'a Change<'a>,
+    change: Option<&'a Change<'a>>,
     context: &'a EncodeContext,
     batch: &'a mut MessageBatch,
-    /// Looked up at the first record, unless it is known before.
-    topic: Option<Result<Arc<Topic>, EncodeError>>,
+    topics: &'a mut HashMap<String, Arc<Topic>>,
+    /// The current record's, unless there is an error.
+    topic: Option<Arc<Topic>>,
+    error: Option<EncodeError>,
     row: usize,
     /// Where the current record's key and its value start.
     starts: [usize; 2],
@@ -33,7 +41,7 @@ impl DebeziumWriter {
     pub(super) fn new(options: FormatOptions) -> Self {
         Self {
             encoder: Debezium::new(options),
-            topics: LayoutCache::default(),
+            topics: HashMap::default(),
         }
     }
 
@@ -41,60 +49,63 @@ impl DebeziumWriter {
         self.topics.clear();
     }
 
+    /// Without a change, it writes a heartbeat.
     pub(super) fn write(
         &mut self,
-        change: &Change<'_>,
+        change: Option<&Change<'_>>,
         context: &EncodeContext,
         batch: &mut MessageBatch,
     ) -> Result<(), EncodeError> {
-        let (count, layout) = match change.body {
-            ChangeBody::Begin | ChangeBody::Commit(_) => return Ok(()),
-            ChangeBody::Rows(rows) => (rows.count(), Some(rows.layout)),
-            ChangeBody::Statement(_) | ChangeBody::Snapshot(_) => (1, None),
-        };
-        let known = layout.and_then(|it| self.topics.get(it)).cloned();
-        let unknown_layout = layout.filter(|_| known.is_none());
         let mut records = BatchRecords {
             change,
             context,
             batch,
-            topic: known.map(Ok),
+            topics: &mut self.topics,
+            topic: None,
+            error: None,
             row: 0,
             starts: [0; 2],
         };
-        while records.row < count && !matches!(records.topic, Some(Err(_))) {
-            let row = records.row..records.row + 1;
-            (self.encoder.write(change, row, context.meta, &mut records))
-                .map_err(|cause| change.unwritable(cause))?;
-            records.row += 1;
+        match change {
+            Some(change) => self.encoder.write(change, context.meta, &mut records)?,
+            None => self.encoder.heartbeat(context.meta, &mut records),
         }
-        if let (Some(topic), Some(layout)) = (records.topic.transpose()?, unknown_layout) {
-            self.topics.insert(layout, topic);
-        }
-        Ok(())
+        records.error.map_or(Ok(()), Err)
     }
 }
 
 impl BatchRecords<'_> {
+    #[inline]
+    fn topic(&mut self, name: &str) -> Option<Arc<Topic>> {
+        match self.topics.get(name) {
+            Some(known) => Some(Arc::clone(known)),
+            None if self.error.is_some() => None,
+            None => self
+                .find_topic(name)
+                .map_err(|it| self.error = Some(it))
+                .ok(),
+        }
+    }
+
     #[cold]
-    fn find_topic(&self, name: &str) -> Result<Arc<Topic>, EncodeError> {
-        let rules = &self.context.rules.topics;
-        let name = name.replace('.', if rules.has_dots { "." } else { "_" });
-        rules.check(&name).map_err(|cause| {
-            self.change.stop(format_args!(
-                "{cause}; shorten `topic` or exclude the table, then run `binrelay reload`"
-            ))
+    fn find_topic(&mut self, name: &str) -> Result<Arc<Topic>, EncodeError> {
+        let adjusted = self.context.rules.topics.adjust(name).map_err(|cause| {
+            let cause = format!("{cause}; change `topic` or `route`, or exclude the table, then run `binrelay reload`");
+            EncodeError::Failed(self.change.map_or(SinkError::Fatal(cause.clone()), |it| it.stop(&cause).into()))
         })?;
-        self.context.topic(&name)
+        let topic = self.context.topic(&adjusted)?;
+        if self.topics.len() == TOPICS_MAX {
+            self.topics.clear();
+        }
+        self.topics.insert(name.to_owned(), Arc::clone(&topic));
+        Ok(topic)
     }
 }
 
 impl Records for BatchRecords<'_> {
     #[inline]
-    fn key(&mut self, topic: &str) -> &mut Vec<u8> {
-        if self.topic.is_none() {
-            self.topic = Some(self.find_topic(topic));
-        }
+    fn key(&mut self, topic: &str, row: usize) -> &mut Vec<u8> {
+        (self.topic, self.row) = (self.topic(topic), row);
         self.starts[0] = self.batch.buffer().len();
         self.batch.buffer()
     }
@@ -106,25 +117,53 @@ impl Records for BatchRecords<'_> {
     }
 
     #[inline]
-    fn end(&mut self) {
+    fn end(&mut self, headers: Headers<'_>) {
         let ([start, middle], bytes) = (self.starts, self.batch.buffer());
+        let end = bytes.len();
         let part =
             |range: std::ops::Range<usize>| (bytes[range.clone()] != *b"null").then_some(range);
-        let (key, value) = (part(start..middle), part(middle..bytes.len()));
-        let Some(Ok(topic)) = &self.topic else { return };
-        if value.is_none() && !self.context.rules.takes_tombstones {
+        let (key, value) = (part(start..middle), part(middle..end));
+        let Some(topic) = self
+            .topic
+            .take()
+            .filter(|_| value.is_some() || self.context.rules.takes_tombstones)
+        else {
             return bytes.truncate(start);
-        }
-        // Debezium keeps schema changes in order, on the first partition.
-        let is_hashed = topic.partitions > 1 && matches!(self.change.body, ChangeBody::Rows(_));
-        let hashed = key.clone().filter(|_| is_hashed);
+        };
+        // Debezium keeps schema changes and heartbeats in order, on the first partition.
+        let is_hashed = matches!(
+            self.change.map(|it| &it.body),
+            Some(ChangeBody::Rows(_) | ChangeBody::Commit(_))
+        );
+        let hashed = key.clone().filter(|_| topic.partitions > 1 && is_hashed);
         let partition = hashed.map_or(0, |key| partition_of_key(&bytes[key], topic.partitions));
+        bytes.extend_from_slice(headers.0);
         self.batch.push_written(MessageEntry {
-            topic: Arc::clone(topic),
+            topic,
             partition,
             row: self.row,
             key,
             value,
+            headers: end..end + headers.0.len(),
         });
+    }
+
+    fn schema_id(&mut self, topic: &str, part: &str, schema: &str) -> Option<u32> {
+        let subject = Subject {
+            name: format!("{}-{part}", self.topic(topic)?.name),
+            schema: schema.to_owned(),
+        };
+        let id = self
+            .context
+            .shared
+            .broker()
+            .schema_ids
+            .get(&subject)
+            .copied();
+        if id.is_none() {
+            self.error
+                .get_or_insert(EncodeError::UnknownSchema(subject));
+        }
+        id
     }
 }

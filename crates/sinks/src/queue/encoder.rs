@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use cdc::change::format::debezium::Debezium;
 use cdc::change::format::{BatchIds, FormatOptions, MessageMeta};
 use cdc::change::parallel::SegmentEncoder;
 use cdc::change::{Change, StreamError};
@@ -11,6 +12,7 @@ use foldhash::{HashMap, HashSet};
 use super::broker::{BrokerRules, MessageBatch, Topic};
 use super::canal::CanalWriter;
 use super::debezium::DebeziumWriter;
+use super::registry::Subject;
 use super::routing::Routing;
 use crate::SinkError;
 use crate::settings::QueueFormat;
@@ -21,6 +23,7 @@ const WARNED_MAX: usize = 4096;
 #[derive(Default)]
 pub(super) struct BrokerState {
     pub topics: HashMap<String, Arc<Topic>>,
+    pub schema_ids: HashMap<Subject, u32>,
     /// Longer messages should be split if possible.
     pub soft_len_max: usize,
     /// Rises when topics are forgotten, as they are after the limit has changed.
@@ -74,6 +77,8 @@ impl SharedState {
 pub(super) enum EncodeError {
     /// Ask the broker about the topic with this name, and try again.
     UnknownTopic(String),
+    /// Ask the schema registry, and try again.
+    UnknownSchema(Subject),
     Failed(SinkError),
 }
 
@@ -126,7 +131,7 @@ impl MessageEncoder {
         let (routing, options) = (settings.routing, settings.options);
         Self {
             writer: match settings.format {
-                QueueFormat::DebeziumJson => {
+                QueueFormat::DebeziumJson | QueueFormat::DebeziumAvro => {
                     FormatWriter::Debezium(DebeziumWriter::new(options).into())
                 }
                 format => FormatWriter::Canal(CanalWriter::new(format, routing, options).into()),
@@ -163,15 +168,18 @@ impl MessageEncoder {
     }
 
     /// Adds all messages of the change, or none. Returns whether each is within the soft limit.
+    /// Without a change, it adds a heartbeat.
     #[inline]
     pub(super) fn encode(
         &mut self,
-        change: &Change<'_>,
+        change: Option<&Change<'_>>,
         batch: &mut MessageBatch,
     ) -> Result<bool, EncodeError> {
         let count = batch.count();
         let written = match &mut self.writer {
-            FormatWriter::Canal(writer) => writer.write(change, &self.context, batch),
+            FormatWriter::Canal(writer) => {
+                change.map_or(Ok(()), |it| writer.write(it, &self.context, batch))
+            }
             FormatWriter::Debezium(writer) => writer.write(change, &self.context, batch),
         };
         written.inspect_err(|_| batch.truncate(count))?;
@@ -180,10 +188,15 @@ impl MessageEncoder {
 
     /// Continues as if it had encoded what `other` has since the last call.
     pub(super) fn continue_after(&mut self, other: &mut Self) {
-        if let (FormatWriter::Debezium(own), FormatWriter::Debezium(other)) =
-            (&mut self.writer, &mut other.writer)
-        {
-            own.encoder.continue_after(&mut other.encoder);
+        if let (Some(own), Some(other)) = (self.debezium(), other.debezium()) {
+            own.continue_after(other);
+        }
+    }
+
+    pub(super) fn debezium(&mut self) -> Option<&mut Debezium> {
+        match &mut self.writer {
+            FormatWriter::Debezium(writer) => Some(&mut writer.encoder),
+            FormatWriter::Canal(_) => None,
         }
     }
 }
@@ -204,7 +217,7 @@ impl SegmentEncoder for BatchEncoder {
 
     fn encode(&mut self, change: &Change<'_>) -> bool {
         let count = self.batch.count();
-        let fits = matches!(self.encoder.encode(change, &mut self.batch), Ok(true));
+        let fits = matches!(self.encoder.encode(Some(change), &mut self.batch), Ok(true));
         match fits {
             true => self.counter.add(change, change.token),
             false => self.batch.truncate(count),

@@ -10,12 +10,14 @@ mod large_event;
 mod packets;
 mod partition;
 mod position;
+pub mod registry;
 pub mod routing;
 #[cfg(test)]
 mod tests;
 
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use binlog::rows::Cell;
 use cdc::change::format::canal::put_value;
@@ -30,12 +32,15 @@ use self::broker::{Broker, Message, MessageBatch};
 use self::broker_writer::{BrokerWriter, PutOutcome};
 use self::encoder::{BatchEncoder, EncodeError, EncoderSettings, MessageEncoder, SharedState};
 use self::position::CommittedPosition;
+use self::registry::{Registry, Subject};
 use super::reporter::Reporter;
 use super::settings::{OnOversizedRow, QueueFormat, QueueSettings};
 use super::{Sink, SinkContext, SinkError};
 
 /// How much of a key's value an error quotes.
 const QUOTED_CHARS_MAX: usize = 100;
+/// Beyond this many schemas, the sink forgets their ids.
+const SCHEMAS_MAX: usize = 1000;
 
 /// Encodes changes as messages, and sends them through a [`Broker`].
 pub(super) struct QueueSink<B> {
@@ -47,6 +52,9 @@ pub(super) struct QueueSink<B> {
     messages: MessageBatch,
     broker_writer: BrokerWriter<B>,
     position: CommittedPosition,
+    registry: Option<Registry>,
+    /// The interval, and when the next is due.
+    heartbeats: Option<(Duration, Instant)>,
     on_oversized_row: OnOversizedRow,
     reporter: Rc<Reporter>,
     /// Marked as seen when partition counts are refreshed.
@@ -59,9 +67,12 @@ impl<B: Broker> Sink for QueueSink<B> {
     const KEEPS_POSITION: bool = false;
 
     fn needs(&self) -> ConsumerNeeds {
-        match self.settings.format {
-            QueueFormat::DebeziumJson => ChangeFormat::DebeziumJson.needs(),
-            QueueFormat::CanalJson | QueueFormat::CanalProtobuf => ChangeFormat::CanalJson.needs(),
+        match self.settings.format.is_debezium() {
+            true => ConsumerNeeds {
+                counts_transactions: self.settings.options.debezium.transaction_metadata,
+                ..ChangeFormat::DebeziumJson.needs()
+            },
+            false => ChangeFormat::CanalJson.needs(),
         }
     }
 
@@ -79,21 +90,37 @@ impl<B: Broker> Sink for QueueSink<B> {
             self.has_begun = false;
             self.reloads.mark_unchanged();
         }
-        if !std::mem::replace(&mut self.has_begun, true) {
-            self.broker_writer.meta = self.settings.shared.batch_ids.next();
-            self.encoder.begin(self.broker_writer.meta);
-        }
+        self.begin_batch();
         if change.event_info.len >= large_event::LEN_MIN {
             return Box::pin(large_event::one_at_a_time(self.put_singly(change))).await;
         }
         if let Some(batch) = self.broker_writer.direct_batch() {
             let (count, len) = (batch.count(), batch.len());
-            match self.encoder.encode(change, batch) {
+            match self.encoder.encode(Some(change), batch) {
                 Ok(true) => return Ok(batch.len().saturating_sub(len)),
                 _ => batch.truncate(count),
             }
         }
         self.put_singly(change).await
+    }
+
+    fn recount(&mut self, change: &Change<'_>, until: ResumeToken) {
+        self.encoder
+            .debezium()
+            .into_iter()
+            .for_each(|it| it.recount(change, until));
+    }
+
+    async fn take_heartbeat(&mut self) -> Result<usize, SinkError> {
+        let Some((interval, _)) = self.heartbeats.filter(|it| it.1 <= Instant::now()) else {
+            return Ok(0);
+        };
+        self.heartbeats = Some((interval, Instant::now() + interval));
+        self.begin_batch();
+        Box::pin(self.encode(None)).await?;
+        let len = self.messages.len();
+        self.broker_writer.put_all(&mut self.messages);
+        Ok(len)
     }
 
     fn encoder_factory(&self) -> Option<EncoderFactory> {
@@ -150,6 +177,11 @@ impl<B: Broker> Sink for QueueSink<B> {
         self.settings.shared.batch_ids.skip_issued();
         self.messages.clear();
         self.has_begun = false;
+        self.encoder
+            .debezium()
+            .into_iter()
+            .for_each(|it| it.forget_transaction());
+        self.registry.iter_mut().for_each(|it| it.http.close());
     }
 }
 
@@ -166,8 +198,7 @@ impl<B: Broker> QueueSink<B> {
                 time_zone: context.time_zone.clone(),
                 canal_gtids: settings.canal_gtids,
                 name: settings.routing.topic.clone(),
-                schemas: settings.schemas,
-                decimals: settings.decimals,
+                debezium: *settings.debezium,
             },
             routing: Arc::new(settings.routing),
             rules: B::RULES,
@@ -187,24 +218,60 @@ impl<B: Broker> QueueSink<B> {
             ),
             settings: encoder_settings,
             position: CommittedPosition::new(context),
+            registry: settings.registry.as_ref().map(Registry::new),
+            heartbeats: settings.heartbeat_interval.map(|it| (it, Instant::now())),
             on_oversized_row: settings.on_oversized_row,
             reporter,
             reloads,
         }
     }
 
-    /// As [`Sink::take`], for a change that may have a new topic or a message that is too large.
-    async fn put_singly(&mut self, change: &Change<'_>) -> Result<usize, SinkError> {
+    #[inline]
+    fn begin_batch(&mut self) {
+        if !std::mem::replace(&mut self.has_begun, true) {
+            self.broker_writer.meta = self.settings.shared.batch_ids.next();
+            self.encoder.begin(self.broker_writer.meta);
+        }
+    }
+
+    /// Fills `messages` with those of the change, or else a heartbeat.
+    async fn encode(&mut self, change: Option<&Change<'_>>) -> Result<(), SinkError> {
         self.messages.clear();
         loop {
             match self.encoder.encode(change, &mut self.messages) {
-                Ok(_) => break,
+                Ok(_) => return Ok(()),
+                Err(EncodeError::UnknownSchema(subject)) => {
+                    Box::pin(self.register(subject)).await?
+                }
                 Err(EncodeError::Failed(error)) => return Err(error),
                 Err(EncodeError::UnknownTopic(name)) => {
                     Box::pin(self.broker_writer.fetch_topic(&name)).await?;
                 }
             }
         }
+    }
+
+    async fn register(&mut self, subject: Subject) -> Result<(), SinkError> {
+        let _waiting = self
+            .reporter
+            .waiting_for(format!("the id of the schema for {}", subject.name));
+        let id = self
+            .registry
+            .as_mut()
+            .expect("Avro has a registry")
+            .id_of(&subject)
+            .await?;
+        let ids = &mut self.settings.shared.broker().schema_ids;
+        if ids.len() == SCHEMAS_MAX {
+            ids.clear();
+        }
+        ids.insert(subject, id);
+        Ok(())
+    }
+
+    /// As [`Sink::take`], for a change that may have a new topic or a message that is too large.
+    async fn put_singly(&mut self, change: &Change<'_>) -> Result<usize, SinkError> {
+        self.encode(Some(change)).await?;
         // A transaction must not commit a part of the change that the sink stops at.
         if self.is_transactional() && self.on_oversized_row == OnOversizedRow::Stop {
             for (index, message) in self.messages.messages().enumerate() {

@@ -73,6 +73,7 @@ impl OpenPacket {
             partition: self.partition,
             key: None,
             value: Some(out),
+            headers: Default::default(),
         });
         out.clear();
         out.shrink_to(RETAINED_CAPACITY);

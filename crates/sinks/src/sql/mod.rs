@@ -190,6 +190,8 @@ impl Sink for SqlSink {
             whole_values: true,
             markers: true,
             no_markers: false,
+            counts_transactions: false,
+            keyless_changes: false,
             json_edits: true,
             is_mirror: self.context.settings.is_mirror,
             shadow_tables: self.context.settings.is_postgres_mirror,

@@ -128,6 +128,8 @@ impl<'a> Verifier<'a> {
         whole_values: false,
         markers: false,
         no_markers: true,
+        counts_transactions: false,
+        keyless_changes: false,
         json_edits: true,
         is_mirror: false,
         shadow_tables: false,

@@ -2,7 +2,7 @@
 
 use sinks::elasticsearch::check_index_name;
 
-use super::select::Select;
+use super::select::{LeftJoin, Select};
 use super::{CONF, Converted, Jdbc, Outer, required};
 use crate::config::import::Section;
 use crate::config::import::file::File;
@@ -46,14 +46,12 @@ pub(super) fn mapping(application: &File<'_>, file: &File<'_>) -> Result<Convert
     };
     let index = either("index").ok_or("esMapping._index is missing")?;
     check_index_name(&index)?;
-    if !file.entries("esMapping.relations").is_empty() {
-        return Err("the sink has no parent and child `relations`".into());
-    }
     let Select {
         database,
         table,
         mut fields,
         has_star,
+        joins,
     } = Select::parse(&required(file, "esMapping.sql")?)?;
     let source = file.text("dataSourceKey").unwrap_or_default();
     let url = format!("{CONF}.srcDataSources.{source}.url");
@@ -83,18 +81,54 @@ pub(super) fn mapping(application: &File<'_>, file: &File<'_>) -> Result<Convert
              the index",
         );
     }
-    let mut json_columns = Vec::new();
+    let (mut json_columns, mut arrays) = (Vec::new(), Vec::new());
     for (field, kind) in file.entries("esMapping.objFields") {
         match kind.is_some_and(|it| it.starts_with("object")) {
             true => json_columns.push(column_of(&field)?),
+            false
+                if joins
+                    .iter()
+                    .any(|it| it.lists.iter().any(|list| list.1 == field)) =>
+            {
+                arrays.push(field)
+            }
             false => file.warn(format!(
                 "{field:?} is written as text, since the sink splits no arrays"
             )),
         }
     }
     keys.list("json_columns", json_columns);
+    let mut relation = toml::Table::new();
+    for (key, value) in file.entries("esMapping.relations") {
+        let (field, part) = key.rsplit_once('.').unwrap_or_default();
+        if relation
+            .insert("field".into(), field.into())
+            .is_some_and(|it| it.as_str() != Some(field))
+        {
+            return Err("it has several `relations`, and an index has one join field".into());
+        }
+        match (part, value) {
+            ("name", Some(name)) => _ = relation.insert("name".into(), name.into()),
+            ("parent", Some(parent)) => {
+                _ = relation.insert("parent".into(), column_of(&parent)?.into())
+            }
+            _ => {}
+        }
+    }
+    keys.maybe("join", Some(relation).filter(|it| !it.is_empty()));
     let skips = file.texts("esMapping.skips");
     let is_written = |field: &String| Some(field) != id.as_ref() && !skips.contains(field);
+    let mut lookups = Vec::new();
+    for mut join in joins {
+        join.fields.retain(|(_, field)| is_written(field));
+        join.lists.retain(|(_, field)| is_written(field));
+        if let Some((_, field)) = join.lists.iter().find(|it| !arrays.contains(&it.1)) {
+            file.warn(format!(
+                "{field:?} becomes a list, where GROUP_CONCAT gave one string"
+            ));
+        }
+        lookups.extend(lookups_of(join, &database));
+    }
     fields.retain(|(_, field)| is_written(field));
     // The sink always writes a document that is missing, and has no types.
     _ = (
@@ -107,6 +141,36 @@ pub(super) fn mapping(application: &File<'_>, file: &File<'_>) -> Result<Convert
         table: Some(table),
         keys,
         excluded_columns: if has_star { skips } else { Vec::new() },
+        lookups,
     };
     converted.set_columns(fields, !has_star).map(|()| converted)
+}
+
+/// One for the join's plain columns, and one for each list.
+fn lookups_of(join: LeftJoin, database: &str) -> Vec<(String, Section)> {
+    let table = format!(
+        "{}.{}",
+        join.database.as_deref().unwrap_or(database),
+        join.table
+    );
+    let pairs = |pairs: Vec<(String, String)>| {
+        toml::Table::from_iter(pairs.into_iter().map(|it| (it.0, it.1.into())))
+    };
+    let mut shared = Section::default();
+    shared.set("table", table.as_str());
+    shared.set("on", pairs(join.on));
+    let mut lookups = Vec::new();
+    if !join.fields.is_empty() {
+        let mut lookup = shared.clone();
+        lookup.set("columns", pairs(join.fields));
+        lookups.push((table.clone(), lookup));
+    }
+    for (column, field) in join.lists {
+        let mut lookup = shared.clone();
+        lookup.set("field", field);
+        lookup.set("list", true);
+        lookup.set("value", column);
+        lookups.push((table.clone(), lookup));
+    }
+    lookups
 }

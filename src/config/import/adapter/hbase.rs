@@ -78,6 +78,7 @@ pub(super) fn mapping(file: &File<'_>) -> Result<Converted, String> {
         database: required(file, "hbaseMapping.database")?,
         table: Some(required(file, "hbaseMapping.table")?),
         keys,
+        lookups: Vec::new(),
         excluded_columns: file.texts("hbaseMapping.excludeColumns"),
     };
     converted.set_columns(columns, false).map(|()| converted)

@@ -43,6 +43,8 @@ struct Converted {
     table: Option<String>,
     keys: Section,
     excluded_columns: Vec<String>,
+    /// Each with the table that it reads.
+    lookups: Vec<(String, Section)>,
 }
 
 /// What follows `jdbc:`.
@@ -189,7 +191,11 @@ impl<'a> Adapter<'a> {
                 keys.list("include", group.iter().map(pattern).collect());
                 rdb::make_mirror(&mut sink);
             } else {
-                keys.list("tables", group.iter().map(Converted::name).collect());
+                let mut tables: Vec<_> = group.iter().map(Converted::name).collect();
+                for (table, _) in group.iter().flat_map(|it| &it.lookups) {
+                    tables.extend(Some(table.clone()).filter(|it| !tables.contains(it)));
+                }
+                keys.list("tables", tables);
             }
             exclude_columns(&mut keys, &group);
             keys.write(&path, &mut self.toml);
@@ -198,6 +204,9 @@ impl<'a> Adapter<'a> {
                 let table = ("table", Value::from(mapping.name()));
                 mapping.keys.0.insert(0, table);
                 (mapping.keys).write(&format!("[{path}.sink.mapping]"), &mut self.toml);
+                for (_, lookup) in &mapping.lookups {
+                    lookup.write(&format!("[{path}.sink.mapping.lookup]"), &mut self.toml);
+                }
             }
         }
     }

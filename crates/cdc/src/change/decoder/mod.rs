@@ -17,6 +17,7 @@ use binlog::position::LogOffset;
 use binlog::reader::ByteReader;
 use binlog::rows::{Operation, RowBlock};
 
+pub(crate) use self::rewritten::RewrittenRows;
 pub(super) use self::rows::visible_operation;
 use super::rules::{ChangeRules, Skip};
 use super::splitter::{FileBatch, TxnSlice};
@@ -96,7 +97,7 @@ pub(super) struct ChangeDecoder {
     plan: SnapshotPlan,
     block: RowBlock,
     /// Fills `block` for a table with masks or conditions.
-    rewritten: rewritten::RewrittenRows,
+    rewritten: RewrittenRows,
     delivery: TxnDelivery,
     transaction: TxnInfo,
     /// BEGIN's default database, if statement text has to be filtered.
@@ -117,7 +118,7 @@ impl ChangeDecoder {
             tables: MappedTables::default(),
             plan: SnapshotPlan::default(),
             block: RowBlock::new(limits::get()),
-            rewritten: rewritten::RewrittenRows::new(),
+            rewritten: RewrittenRows::new(),
             delivery: TxnDelivery::default(),
             transaction: TxnInfo::default(),
             database: Vec::new(),
@@ -420,6 +421,7 @@ impl ChangeDecoder {
             )
         };
         Ok(self.config.needs.markers
+            || self.config.needs.counts_transactions
             || (!self.config.needs.no_markers
                 && !self.rules().skips(Skip::Transaction)
                 && self.meets_conditions(current, facts)?))

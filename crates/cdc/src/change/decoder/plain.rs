@@ -53,7 +53,9 @@ impl ChangeDecoder {
             _ => None,
         };
         let (needs, rules, transaction) = (config.needs, &*config.rules, &*transaction);
-        let takes_markers = needs.markers || (!needs.no_markers && !rules.skips(Skip::Transaction));
+        let takes_markers = needs.markers
+            || needs.counts_transactions
+            || (!needs.no_markers && !rules.skips(Skip::Transaction));
         let mut deliver = |body: ChangeBody<'_>, entry: &BatchEntry, next: ResumeToken| {
             let change = Change {
                 body,

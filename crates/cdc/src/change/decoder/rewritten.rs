@@ -13,7 +13,7 @@ use bytes::Bytes;
 use crate::filter::rows::{EventShape, RowError, RowRules};
 use crate::limits;
 
-pub(super) struct RewrittenRows {
+pub(crate) struct RewrittenRows {
     /// The rows as they are logged.
     pub logged: RowBlock,
     /// How many rows of `logged` are done.
@@ -23,7 +23,7 @@ pub(super) struct RewrittenRows {
 }
 
 impl RewrittenRows {
-    pub(super) fn new() -> Self {
+    pub(crate) fn new() -> Self {
         Self {
             logged: RowBlock::new(limits::get()),
             done: usize::MAX,
@@ -31,23 +31,23 @@ impl RewrittenRows {
         }
     }
 
-    pub(super) fn close(&mut self) {
+    pub(crate) fn close(&mut self) {
         self.logged.close();
         self.numbers.clear();
     }
 
     /// Call it when `logged` has been opened.
-    pub(super) fn restart(&mut self) {
+    pub(crate) fn restart(&mut self) {
         self.done = usize::MAX;
     }
 
-    pub(super) fn has_more(&self) -> bool {
+    pub(crate) fn has_more(&self) -> bool {
         self.done < self.logged.row_count || self.logged.has_more()
     }
 
     /// Fills `block` with the next rows that pass and have one operation, if there are any. Returns
     /// the logged rows that this covers.
-    pub(super) fn advance(
+    pub(crate) fn advance(
         &mut self,
         block: &mut RowBlock,
         (rules, rows_max): (&RowRules, usize),

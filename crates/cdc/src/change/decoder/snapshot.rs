@@ -105,7 +105,7 @@ impl ChangeDecoder {
         };
         match planned.deferral {
             Deferral::None => false,
-            Deferral::NoKey => true,
+            Deferral::NoKey => !self.config.needs.keyless_changes,
             Deferral::ForeignKey => self.config.needs.parents_first,
         }
     }

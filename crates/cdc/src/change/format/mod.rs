@@ -17,7 +17,8 @@ use jiff::tz::TimeZone;
 
 use self::canal_json::CanalJson;
 use self::canal_protobuf::CanalProtobuf;
-use self::debezium::{Debezium, DecimalMode, Lines};
+use self::debezium::options::DebeziumOptions;
+use self::debezium::{Debezium, Lines};
 use super::rules::ConsumerNeeds;
 use super::{Change, ChangeBody, StreamError};
 
@@ -43,8 +44,7 @@ pub struct FormatOptions {
     pub canal_gtids: bool,
     /// Debezium's topic prefix.
     pub name: String,
-    pub schemas: bool,
-    pub decimals: DecimalMode,
+    pub debezium: DebeziumOptions,
 }
 
 /// The batch id and time that a message is stamped with.
@@ -160,7 +160,10 @@ impl ChangeEncoder {
                     Ok(())
                 })
             }
-            Self::Debezium(encoder) => encoder.write(change, rows, now, &mut Lines(out)),
+            Self::Debezium(encoder) => {
+                return (encoder.write(change, now, &mut Lines(out)))
+                    .inspect_err(|_| out.truncate(start));
+            }
         };
         written.map_err(|cause| {
             out.truncate(start);

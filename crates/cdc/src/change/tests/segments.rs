@@ -22,8 +22,7 @@ impl TestEncoder {
             time_zone: jiff::tz::TimeZone::UTC,
             canal_gtids: true,
             name: "n".into(),
-            schemas: false,
-            decimals: DecimalMode::Precise,
+            debezium: Default::default(),
         };
         Self {
             encoder: ChangeEncoder::new(format, options),

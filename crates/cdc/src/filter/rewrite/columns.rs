@@ -15,10 +15,9 @@ use super::RewriteError;
 use super::row_index::{Candidates, RowIndexCache};
 use crate::change::rules::ChangeRules;
 use crate::change::tables::{LayoutStatus, MappedTables, has_column_rules};
-use crate::filter::MatchError;
 use crate::filter::columns::ColumnRules;
 use crate::filter::rows::{RowRules, RowsConsumer, check_ddl};
-use crate::filter::statement::NameFilter;
+use crate::filter::statement::AllTables;
 use crate::limits;
 use crate::schema::SchemaHistory;
 use crate::sql::{Action, ObjectKind, ParsedStatement, Statement};
@@ -63,19 +62,6 @@ impl ReplicaColumnRules {
 
     pub fn columns(&self) -> &ColumnRules {
         &self.rules.columns
-    }
-}
-
-/// The table filter has been asked already.
-struct AllTables;
-
-impl NameFilter for AllTables {
-    fn passes(&mut self, _: &str, _: &str) -> Result<bool, MatchError> {
-        Ok(true)
-    }
-
-    fn database_may_pass(&mut self, _: &str) -> Result<bool, MatchError> {
-        Ok(true)
     }
 }
 

@@ -90,7 +90,7 @@ pub(super) fn capacity(ty: &DataType) -> Option<usize> {
 }
 
 /// The cell that stands for `text`, without its length. `None` if the column cannot hold it.
-pub(super) fn cell(
+pub(crate) fn cell(
     text: &str,
     ty: &DataType,
     (size, codec): (CellSize, ColumnCodec),

@@ -3,7 +3,7 @@
 
 mod collation;
 mod compile;
-mod constant;
+pub(crate) mod constant;
 mod key_ranges;
 mod mask;
 mod predicate;
@@ -34,7 +34,7 @@ pub(crate) struct RowRules {
     tested: Vec<usize>,
     columns: Vec<ColumnAction>,
     /// The columns with a mask, ascending.
-    masked: Vec<usize>,
+    pub masked: Vec<usize>,
     /// Whether a full image can be copied as it is, apart from its masked values.
     can_copy: bool,
 }

@@ -1,114 +1,63 @@
-//! Kafka Connect schemas, for records that embed their schema.
-//!
-//! No schema has a column default, because Connect would substitute it for NULL.
-
-use std::fmt::Write;
+//! The Connect schemas of Debezium's records.
 
 use binlog::value::ColumnCodec;
+use serde_json::json;
 
-use super::DecimalMode;
+use super::options::{BinaryMode, DecimalMode, TimePrecisionMode};
+use super::schema::{ConnectSchema, plain};
 use super::value::ValueForm;
-use crate::change::format::FormatOptions;
-use crate::change::format::fragment::Fragment;
-use crate::change::layout::{LayoutColumn, TableLayout};
-use crate::schema::table::TypeKind;
+use crate::schema::table::{ColumnSchema, TypeKind};
 
 const SNAPSHOT_STATES: &str =
     "true,first,first_in_data_collection,last_in_data_collection,last,false,incremental";
 
-/// A schema's JSON, still open for more members. Connect writes them in a fixed order.
-#[derive(Clone)]
-struct ConnectSchema(String);
-
-impl ConnectSchema {
-    fn of(kind: &str, optional: bool) -> Self {
-        Self(format!(r#"{{"type":"{kind}","optional":{optional}"#))
-    }
-
-    fn structure(fields: impl IntoIterator<Item = String>, optional: bool) -> Self {
-        let fields = fields.into_iter().collect::<Vec<_>>().join(",");
-        Self(format!(
-            r#"{{"type":"struct","fields":[{fields}],"optional":{optional}"#
-        ))
-    }
-
-    fn array(items: Self, optional: bool) -> Self {
-        Self(format!(
-            r#"{{"type":"array","items":{}}},"optional":{optional}"#,
-            items.0
-        ))
-    }
-
-    fn with(mut self, key: &str, value: impl Into<serde_json::Value>) -> Self {
-        _ = write!(self.0, r#","{key}":{}"#, value.into());
-        self
-    }
-
-    fn named(self, name: &str) -> Self {
-        self.with("name", name).with("version", 1)
-    }
-
-    fn parameters(mut self, pairs: &[(&str, &str)]) -> Self {
-        let pair =
-            |(key, value): &(&str, &str)| format!(r#""{key}":{}"#, serde_json::Value::from(*value));
-        _ = write!(
-            self.0,
-            r#","parameters":{{{}}}"#,
-            pairs.iter().map(pair).collect::<Vec<_>>().join(",")
-        );
-        self
-    }
-
-    fn field(self, name: &str) -> String {
-        self.with("field", name).0 + "}"
-    }
-
-    /// The text that precedes a payload.
-    fn wrapper(self) -> Fragment {
-        Fragment::build(|out| out.extend(format!(r#"{{"schema":{}}},"payload":"#, self.0).bytes()))
+/// The schema of a table's keys or rows. `name` ends with `Key` or `Value`.
+pub(super) fn record(
+    fields: Vec<(String, ConnectSchema)>,
+    name: String,
+    is_optional: bool,
+) -> ConnectSchema {
+    ConnectSchema {
+        name: Some(name),
+        ..ConnectSchema::structure(fields, is_optional)
     }
 }
 
-/// Fields of plain types, each as `name:type`, with `?` after an optional one.
-fn plain(fields: &str) -> impl Iterator<Item = String> {
-    let pairs = fields.split(' ').filter_map(|field| field.split_once(':'));
-    pairs.map(|(name, kind)| {
-        ConnectSchema::of(kind.trim_end_matches('?'), kind.ends_with('?')).field(name)
-    })
+pub(super) fn envelope(row: ConnectSchema, namespace: &str) -> ConnectSchema {
+    let blocks = [row.clone().field("before"), row.field("after")];
+    ConnectSchema {
+        name: Some(format!("{namespace}.Envelope")),
+        version: Some(2),
+        ..ConnectSchema::structure(blocks.into_iter().chain(metadata()), false)
+    }
 }
 
-/// The wrappers for a table's keys and values. `name` is the topic's name before it is sanitized.
-pub(crate) fn table_wrappers(
-    layout: &TableLayout,
-    name: &str,
-    options: &FormatOptions,
-) -> [Fragment; 2] {
-    let structure = |fields: &[LayoutColumn], optional, suffix| {
-        let fields = fields.iter().map(|field| column(layout, field, options));
-        ConnectSchema::structure(fields, optional).with("name", format!("{name}.{suffix}"))
-    };
-    let row = structure(&layout.fields, true, "Value");
+/// The fields of an envelope that follow the rows.
+pub(super) fn metadata() -> impl Iterator<Item = (String, ConnectSchema)> {
     let transaction = plain("id:string total_order:int64 data_collection_order:int64");
-    let blocks = [
-        row.clone().field("before"),
-        row.field("after"),
-        source(),
-        ConnectSchema::structure(transaction, true)
-            .named("event.block")
-            .field("transaction"),
-    ];
-    let fields = blocks
+    let transaction = ConnectSchema::structure(transaction, true).named("event.block");
+    [source(), transaction.field("transaction")]
         .into_iter()
-        .chain(plain("op:string ts_ms:int64? ts_us:int64? ts_ns:int64?"));
-    let envelope = ConnectSchema::structure(fields, false).with("name", format!("{name}.Envelope"));
-    [
-        structure(&layout.key, false, "Key").wrapper(),
-        envelope.with("version", 2).wrapper(),
-    ]
+        .chain(plain("op:string ts_ms:int64? ts_us:int64? ts_ns:int64?"))
 }
 
-/// The wrappers for the keys and values of schema changes.
-pub(crate) fn schema_change_wrappers() -> [Fragment; 2] {
+/// A key or value that only has `fields`, as [`plain`] reads them.
+pub(super) fn common(name: &str, fields: &'static str) -> ConnectSchema {
+    ConnectSchema::structure(plain(fields), false).named(&format!("io.debezium.connector.{name}"))
+}
+
+pub(super) fn transaction() -> ConnectSchema {
+    let table = ConnectSchema::structure(plain("data_collection:string event_count:int64"), false);
+    let tables = ConnectSchema::array(table.named("event.collection"), true);
+    let mut value = common(
+        "common.TransactionMetadataValue",
+        "status:string id:string event_count:int64? ts_ms:int64",
+    );
+    value.fields.insert(3, tables.field("data_collections"));
+    value
+}
+
+pub(super) fn schema_change() -> ConnectSchema {
     let strings = |name| ConnectSchema::array(ConnectSchema::of("string", false), true).field(name);
     let column = plain(
         "name:string jdbcType:int32 nativeType:int32? typeName:string typeExpression:string? \
@@ -132,21 +81,15 @@ pub(crate) fn schema_change_wrappers() -> [Fragment; 2] {
             "ts_ms:int64 databaseName:string? schemaName:string? ddl:string?",
         ))
         .chain([changes.field("tableChanges")]);
-    let key = ConnectSchema::structure(plain("databaseName:string"), false);
-    [
-        key.named("io.debezium.connector.mysql.SchemaChangeKey")
-            .wrapper(),
-        ConnectSchema::structure(value, false)
-            .named("io.debezium.connector.mysql.SchemaChangeValue")
-            .wrapper(),
-    ]
+    ConnectSchema::structure(value, false).named("io.debezium.connector.mysql.SchemaChangeValue")
 }
 
-fn source() -> String {
+fn source() -> (String, ConnectSchema) {
     let snapshot = ConnectSchema::of("string", true).named("io.debezium.data.Enum");
-    let snapshot = snapshot
-        .parameters(&[("allowed", SNAPSHOT_STATES)])
-        .with("default", "false");
+    let snapshot = ConnectSchema {
+        default: Some(json!("false")),
+        ..snapshot.parameter("allowed", SNAPSHOT_STATES)
+    };
     let fields = plain("version:string connector:string name:string ts_ms:int64")
         .chain([snapshot.field("snapshot")])
         .chain(plain(
@@ -158,50 +101,55 @@ fn source() -> String {
         .field("source")
 }
 
-fn column(layout: &TableLayout, field: &LayoutColumn, options: &FormatOptions) -> String {
-    let column = layout.column(field);
+pub(super) fn column(column: &ColumnSchema, form: ValueForm, codec: ColumnCodec) -> ConnectSchema {
     let ty = &column.data_type;
     let of = |kind| ConnectSchema::of(kind, column.nullable);
-    // A zero date is null even in a NOT NULL column.
-    let date =
-        |kind, name| ConnectSchema::of(kind, true).named(&format!("io.debezium.time.{name}"));
     let labelled = |name| {
-        let labels: Vec<_> = ty
-            .labels
-            .iter()
-            .map(|label| label.replace(',', r"\,"))
-            .collect();
+        let labels = Vec::from_iter(ty.labels.iter().map(|label| label.replace(',', r"\,")));
         of("string")
             .named(name)
-            .parameters(&[("allowed", &labels.join(","))])
+            .parameter("allowed", labels.join(","))
     };
-    let geometry = |fields, name, doc: &str| {
-        let name = format!("io.debezium.data.geometry.{name}");
-        ConnectSchema::structure(plain(fields), column.nullable)
-            .named(&name)
-            .with("doc", doc)
+    let geometry = |fields, name, doc| {
+        let schema = ConnectSchema::structure(plain(fields), column.nullable);
+        ConnectSchema {
+            doc: Some(doc),
+            ..schema.named(&format!("io.debezium.data.geometry.{name}"))
+        }
     };
-    let schema = match (ValueForm::of(layout, field, options), field.codec) {
+    let decimal = |precision: u8, scale: u8| {
+        (of("bytes").named("org.apache.kafka.connect.data.Decimal"))
+            .parameter("scale", scale)
+            .parameter("connect.decimal.precision", precision)
+    };
+    match (form, codec) {
         (ValueForm::Boolean, _) => of("boolean"),
         (ValueForm::Widened | ValueForm::Decimal(DecimalMode::Double), _)
         | (_, ColumnCodec::Double) => of("double"),
         (ValueForm::Bits(count), _) => of("bytes")
             .named("io.debezium.data.Bits")
-            .parameters(&[("length", &count.to_string())]),
+            .parameter("length", count),
         (ValueForm::Decimal(DecimalMode::Precise), ColumnCodec::Decimal { precision, scale }) => {
-            of("bytes")
-                .named("org.apache.kafka.connect.data.Decimal")
-                .parameters(&[
-                    ("scale", &scale.to_string()),
-                    ("connect.decimal.precision", &precision.to_string()),
-                ])
+            decimal(precision, scale)
         }
+        (ValueForm::Decimal(DecimalMode::Precise), _) => decimal(20, 0),
         (ValueForm::Point, _) => geometry(
             "x:double y:double wkb:bytes? srid:int32?",
             "Point",
             "Geometry (POINT)",
         ),
         (ValueForm::Geometry, _) => geometry("wkb:bytes srid:int32?", "Geometry", "Geometry"),
+        (ValueForm::Temporal(mode), _) => {
+            let (kind, name) = temporal(mode, codec);
+            let owner = match mode {
+                TimePrecisionMode::Connect => "org.apache.kafka.connect.data",
+                _ => "io.debezium.time",
+            };
+            // A zero date is null even in a NOT NULL column.
+            let is_optional = column.nullable || !matches!(codec, ColumnCodec::Time(_));
+            ConnectSchema::of(kind, is_optional).named(&format!("{owner}.{name}"))
+        }
+        (ValueForm::Binary(BinaryMode::Bytes), ColumnCodec::Bytes { .. }) => of("bytes"),
         (_, ColumnCodec::Int | ColumnCodec::UInt) => of(match (ty.kind, ty.unsigned) {
             (TypeKind::TinyInt, _) | (TypeKind::SmallInt, false) => "int16",
             (TypeKind::SmallInt | TypeKind::MediumInt, _) | (TypeKind::Int, false) => "int32",
@@ -209,16 +157,32 @@ fn column(layout: &TableLayout, field: &LayoutColumn, options: &FormatOptions) -
         }),
         (_, ColumnCodec::Float) => of("float"),
         (_, ColumnCodec::Year) => of("int32").named("io.debezium.time.Year"),
-        (_, ColumnCodec::Time(_)) => of("int64").named("io.debezium.time.MicroTime"),
-        (_, ColumnCodec::Date) => date("int32", "Date"),
-        (_, ColumnCodec::Datetime(clock)) if clock.digits() > 3 => date("int64", "MicroTimestamp"),
-        (_, ColumnCodec::Datetime(_)) => date("int64", "Timestamp"),
-        (_, ColumnCodec::Timestamp(_)) => date("string", "ZonedTimestamp"),
+        (_, ColumnCodec::Timestamp(_)) => {
+            ConnectSchema::of("string", true).named("io.debezium.time.ZonedTimestamp")
+        }
         (_, ColumnCodec::Enum) => labelled("io.debezium.data.Enum"),
         (_, ColumnCodec::Set) => labelled("io.debezium.data.EnumSet"),
         (_, ColumnCodec::Json) => of("string").named("io.debezium.data.Json"),
-        (_, ColumnCodec::Bytes { .. }) => of("bytes"),
         _ => of("string"),
-    };
-    schema.field(&column.name)
+    }
+}
+
+/// The type and the short name of a DATE, TIME or DATETIME.
+fn temporal(mode: TimePrecisionMode, codec: ColumnCodec) -> (&'static str, &'static str) {
+    use TimePrecisionMode::*;
+    match (codec, mode) {
+        (ColumnCodec::Date, Isostring) => ("string", "IsoDate"),
+        (ColumnCodec::Date, _) => ("int32", "Date"),
+        (ColumnCodec::Time(_), Isostring) => ("string", "IsoTime"),
+        (ColumnCodec::Time(_), Connect) => ("int32", "Time"),
+        (ColumnCodec::Time(_), Nanoseconds) => ("int64", "NanoTime"),
+        (ColumnCodec::Time(_), _) => ("int64", "MicroTime"),
+        (_, Isostring) => ("string", "IsoTimestamp"),
+        (_, Nanoseconds) => ("int64", "NanoTimestamp"),
+        (ColumnCodec::Datetime(clock), AdaptiveTimeMicroseconds) if clock.digits() <= 3 => {
+            ("int64", "Timestamp")
+        }
+        (_, Connect) => ("int64", "Timestamp"),
+        _ => ("int64", "MicroTimestamp"),
+    }
 }

@@ -1,129 +1,171 @@
-//! Debezium's records, as Kafka Connect's JSON converter writes them.
+//! Debezium's records, as Kafka Connect's JSON converter or Confluent's Avro converter writes them.
 
+mod avro;
+mod avro_value;
 mod connect;
+mod default;
+mod metadata;
+pub mod options;
+mod records;
+mod schema;
 mod schema_change;
 mod snapshot;
 mod source;
+mod table;
+mod temporal;
+mod transaction;
 mod value;
 
+use std::io::Write;
+
 use binlog::DecodeError;
-use binlog::rows::{Operation, RowImage};
+use binlog::rows::Operation;
 
+pub use self::metadata::MetadataField;
+use self::metadata::MetadataSource;
+use self::options::{DeleteHandling, Unwrap};
+use self::records::{FixedTopic, Framing, put_header};
+pub use self::records::{Headers, Lines, Records};
+use self::schema::ConnectSchema;
 use self::source::{RecordSource, SourceBlock};
-use self::value::FieldEncoder;
-use super::fragment::{Fragment, KeyedFragment, close};
+use self::table::{Envelope, TableEncoder};
+use self::transaction::{RecordOrder, TransactionCounts};
+use super::fragment::{Fragment, KeyedFragment};
 use super::{FormatOptions, MessageMeta};
-use crate::change::layout::{LayoutCache, LayoutColumn, TableLayout};
-use crate::change::text::{Output, Writer, put_u64};
-use crate::change::{Change, ChangeBody, Rows};
+use crate::change::layout::LayoutCache;
+use crate::change::text::Output;
+use crate::change::text::escape::DEBEZIUM;
+use crate::change::{Change, ChangeBody, ResumeToken, Rows, StreamError};
 
-/// Debezium's `decimal.handling.mode`.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum)]
-pub enum DecimalMode {
-    /// Base64 of the unscaled integer
-    #[default]
-    Precise,
-    /// The nearest floating-point number
-    Double,
-    /// The digits, as text
-    String,
-}
-
-/// Receives records part by part. A key or value of `null` means that there is none.
-pub trait Records {
-    /// Starts a record, and returns the buffer to append its key to.
-    fn key(&mut self, topic: &str) -> &mut Vec<u8>;
-    /// Ends the key, and returns the buffer to append the value to.
-    fn value(&mut self) -> &mut Vec<u8>;
-    fn end(&mut self);
-}
-
-/// Writes one `{"topic","key","value"}` object per line.
-pub struct Lines<'a>(pub &'a mut Vec<u8>);
-
-impl Records for Lines<'_> {
-    #[inline]
-    fn key(&mut self, topic: &str) -> &mut Vec<u8> {
-        self.0.writing(|out| {
-            out.put(br#"{"topic":""#);
-            out.put(topic.as_bytes());
-            out.put(br#"","key":"#);
-        });
-        self.0
-    }
-
-    #[inline]
-    fn value(&mut self) -> &mut Vec<u8> {
-        self.0.extend_from_slice(br#","value":"#);
-        self.0
-    }
-
-    #[inline]
-    fn end(&mut self) {
-        self.0.extend_from_slice(b"}\n");
-    }
-}
-
-/// Encodes changes as Debezium's JSON records.
+/// Encodes changes as Debezium's records.
 pub struct Debezium {
     options: FormatOptions,
-    tables: LayoutCache<TableEncoder>,
+    tables: LayoutCache<Result<TableEncoder, String>>,
     source: SourceBlock,
     /// By time, the end of an envelope.
     clock: KeyedFragment<u64, 80>,
     /// A schema change repeats the `source.row` of the record before it.
     last_row: Option<u32>,
-}
-
-struct TableEncoder {
-    topic: String,
-    members: Vec<FieldEncoder>,
-    key: Vec<FieldEncoder>,
-    /// With schemas, the text that precedes the payload of a key and of a value.
-    wrappers: Option<[Fragment; 2]>,
-    source: source::TableNameFragments,
-}
-
-/// The contents of one record's value.
-#[derive(Clone, Copy)]
-struct Envelope<'a> {
-    before: RowImage<'a>,
-    after: RowImage<'a>,
-    operation: Operation,
-    source: RecordSource<'a>,
+    transaction: TransactionCounts,
+    schema_changes: FixedTopic,
+    transactions: FixedTopic,
+    heartbeats: FixedTopic,
+    context_headers: Vec<u8>,
 }
 
 impl Debezium {
     pub fn new(options: FormatOptions) -> Self {
+        let (prefix, own) = (&options.name, &options.debezium);
+        let topic = |name, key: [&'static str; 2], value: fn() -> ConnectSchema| FixedTopic {
+            name,
+            key: Framing::new(own.key_converter, || connect::common(key[0], key[1])),
+            value: Framing::new(own.value_converter, value),
+        };
+        let mut context_headers = Vec::new();
+        if let Some(run_id) = &own.run_id {
+            let context = [
+                ("connectorLogicalName", &**prefix),
+                ("taskId", "0"),
+                ("connectorName", "mysql"),
+                ("runId", run_id),
+            ];
+            for (name, value) in context {
+                put_header(
+                    &mut context_headers,
+                    &format!("__debezium.context.{name}"),
+                    Some(value.as_bytes()),
+                );
+            }
+        }
         Self {
-            source: SourceBlock::new(&options.name),
-            options,
+            source: SourceBlock::new(prefix),
             tables: LayoutCache::default(),
             clock: KeyedFragment::default(),
             last_row: None,
+            transaction: TransactionCounts::default(),
+            schema_changes: topic(
+                options::topic(prefix),
+                ["mysql.SchemaChangeKey", "databaseName:string"],
+                connect::schema_change,
+            ),
+            transactions: topic(
+                options::transaction_topic(prefix),
+                ["common.TransactionMetadataKey", "id:string"],
+                connect::transaction,
+            ),
+            heartbeats: topic(
+                options::heartbeat_topic(prefix),
+                ["common.ServerNameKey", "serverName:string"],
+                || connect::common("common.Heartbeat", "ts_ms:int64"),
+            ),
+            context_headers,
+            options,
         }
     }
 
     /// Continues as if it had written the records that `other` has written since the last call.
     pub fn continue_after(&mut self, other: &mut Self) {
         self.last_row = other.last_row.take().or(self.last_row);
+        self.transaction = std::mem::take(&mut other.transaction);
     }
 
-    /// Writes the records for the `picked` rows, or for a schema change.
+    /// Call it before the stream goes back.
+    pub fn forget_transaction(&mut self) {
+        self.transaction = TransactionCounts::default();
+    }
+
+    /// Counts the change's rows before `until`, whose records were sent before the stream resumed.
+    pub fn recount(&mut self, change: &Change<'_>, until: ResumeToken) {
+        if let ChangeBody::Rows(rows) = &change.body
+            && let Ok(table) = (self.tables).get_or_insert_with(rows.layout, || {
+                TableEncoder::new(rows.layout, &self.options)
+            })
+            && let count @ 1.. = (0..rows.count())
+                .take_while(|&it| rows.token_at(it) < until)
+                .count()
+        {
+            (self.transaction).add(
+                change,
+                (rows.start, &table.name),
+                record_count(table, rows, count),
+            );
+        }
+    }
+
+    /// Writes the change's records. It may be called again for the same change.
     pub fn write(
         &mut self,
         change: &Change<'_>,
-        picked: impl Iterator<Item = usize>,
         now: MessageMeta,
         records: &mut impl Records,
-    ) -> Result<(), DecodeError> {
+    ) -> Result<(), StreamError> {
         match change.body {
-            ChangeBody::Begin | ChangeBody::Commit(_) => {}
-            ChangeBody::Rows(ref rows) => self.rows(change, rows, picked, now, records)?,
+            ChangeBody::Rows(ref rows) => return self.rows(change, rows, now, records),
+            ChangeBody::Commit(_) if !self.transaction.is_empty() => {
+                (self.transaction).write(
+                    change,
+                    true,
+                    (&self.transactions, &self.context_headers),
+                    records,
+                );
+            }
+            ChangeBody::Begin => self.forget_transaction(),
+            ChangeBody::Commit(_) => {}
             ChangeBody::Statement(statement) => self.schema_change(change, statement, now, records),
             ChangeBody::Snapshot(event) => self.snapshot_schemas(change, event, now, records),
         }
         Ok(())
+    }
+
+    pub fn heartbeat(&self, now: MessageMeta, records: &mut impl Records) {
+        let key = |out: &mut Vec<u8>| {
+            out.extend_from_slice(br#"{"serverName":"#);
+            DEBEZIUM.put_quoted(out, &self.options.name);
+            out.push(b'}');
+        };
+        let value = |out: &mut Vec<u8>| _ = write!(out, r#"{{"ts_ms":{}}}"#, now.nanos / 1_000_000);
+        self.heartbeats
+            .write(records, &self.context_headers, key, value);
     }
 
     #[inline]
@@ -131,15 +173,58 @@ impl Debezium {
         &mut self,
         change: &Change<'_>,
         rows: &Rows<'_>,
-        picked: impl Iterator<Item = usize>,
         now: MessageMeta,
         records: &mut impl Records,
-    ) -> Result<(), DecodeError> {
-        let (layout, transaction) = (rows.layout, change.transaction);
-        let clock = self.clock.get(now.nanos, |out| put_clock(out, now.nanos));
-        let table =
-            &*(self.tables).get_or_insert_with(layout, || TableEncoder::new(layout, &self.options));
-        for row in picked {
+    ) -> Result<(), StreamError> {
+        let (layout, transaction, options) = (rows.layout, change.transaction, &self.options);
+        let table = (self
+            .tables
+            .get_or_insert_with(layout, || TableEncoder::new(layout, options))
+            .as_ref())
+        .map_err(|cause| {
+            change.stop(format_args!(
+                "{}: {cause}",
+                binlog::table::full_name(&layout.table.name)
+            ))
+        })?;
+        if !(table.key_framing.is_ready(&table.topic, "key", records)
+            && table.value_framing.is_ready(&table.topic, "value", records))
+        {
+            return Ok(());
+        }
+        let mut order = None;
+        if options.debezium.transaction_metadata && change.token.snapshot_entry == 0 {
+            let count = record_count(table, rows, rows.count());
+            let (in_transaction, in_table) =
+                self.transaction
+                    .add(change, (rows.start, &table.name), count);
+            if in_transaction == 0 {
+                (self.transaction).write(
+                    change,
+                    false,
+                    (&self.transactions, &self.context_headers),
+                    records,
+                );
+            }
+            order = Some(RecordOrder {
+                id: &self.transaction.id,
+                in_transaction,
+                in_table,
+            });
+        }
+        let is_avro = table.value_framing.is_avro();
+        let mut writer = RowWriter {
+            change,
+            table,
+            options,
+            source: &mut self.source,
+            clock: self
+                .clock
+                .get(now.nanos, |out| table::put_clock(out, now.nanos, is_avro)),
+            context_headers: &self.context_headers,
+            records,
+        };
+        for row in 0..rows.count() {
             let (before, after) = rows.images(row);
             let mut source = RecordSource {
                 names: &table.source,
@@ -154,154 +239,166 @@ impl Debezium {
                     (0, Some(snapshot::mark(info.reason, rows.marks(row))));
             }
             self.last_row = Some(source.row);
-            let moves = |field: &LayoutColumn| {
-                let old = before.cell(field.index);
-                old.is_known() && !field.keeps(old, after.cell(field.index))
-            };
-            // A changed key gives a delete, and then an insert.
-            let mut is_moving = rows.operation == Operation::Update && layout.key.iter().any(moves);
+            let (table, operation, nanos) = (&layout.table.name, rows.operation, now.nanos);
             let mut envelope = Envelope {
+                table,
                 before,
-                after: if is_moving { after.emptied() } else { after },
-                operation: if is_moving {
-                    Operation::Delete
-                } else {
-                    rows.operation
-                },
+                after,
+                operation,
                 source,
+                order,
+                nanos,
             };
-            loop {
-                table.put_key(records.key(&table.topic), &envelope)?;
-                records.value().writing(
-                    #[inline(always)]
-                    |out| table.put_value(out, &envelope, (change, &mut self.source), clock),
-                )?;
-                records.end();
-                if envelope.operation == Operation::Delete {
-                    table.put_key(records.key(&table.topic), &envelope)?;
-                    records.value().extend_from_slice(b"null");
-                    records.end();
-                }
-                if !std::mem::take(&mut is_moving) {
-                    break;
-                }
-                (envelope.after, envelope.operation) = (after, Operation::Insert);
-            }
+            writer
+                .write(&mut envelope, row)
+                .map_err(|cause| change.unwritable(cause))?;
+            order = envelope.order;
         }
         Ok(())
     }
 }
 
-impl TableEncoder {
-    fn new(layout: &TableLayout, options: &FormatOptions) -> Self {
-        let name = &layout.table.name;
-        let full_name = format!("{}.{}.{}", options.name, name.database, name.table);
-        let members = |fields: &[LayoutColumn]| {
-            fields
-                .iter()
-                .map(|field| FieldEncoder::new(layout, field, options))
-                .collect()
-        };
-        Self {
-            topic: topic(&full_name),
-            members: members(&layout.fields),
-            key: members(&layout.key),
-            wrappers: options
-                .schemas
-                .then(|| connect::table_wrappers(layout, &full_name, options)),
-            source: source::TableNameFragments::new(&name.database, Some(&name.table)),
+/// How many records the first `count` rows give, apart from tombstones.
+fn record_count(table: &TableEncoder, rows: &Rows<'_>, count: usize) -> u64 {
+    let updates = (0..count)
+        .filter(|_| rows.operation == Operation::Update)
+        .map(|it| rows.images(it));
+    (count
+        + updates
+            .filter(|(before, after)| table.changes_key(*before, *after))
+            .count()) as u64
+}
+
+/// Writes the records of one change's rows.
+struct RowWriter<'a, R> {
+    change: &'a Change<'a>,
+    table: &'a TableEncoder,
+    options: &'a FormatOptions,
+    source: &'a mut SourceBlock,
+    clock: &'a Fragment<80>,
+    context_headers: &'a [u8],
+    records: &'a mut R,
+}
+
+impl<R: Records> RowWriter<'_, R> {
+    /// A changed key gives a delete, and then an insert. It advances the envelope's order.
+    #[inline(always)]
+    fn write(&mut self, envelope: &mut Envelope<'_>, row: usize) -> Result<(), DecodeError> {
+        let (before, after, options) = (envelope.before, envelope.after, &self.options.debezium);
+        let changes_key =
+            envelope.operation == Operation::Update && self.table.changes_key(before, after);
+        if changes_key {
+            (envelope.after, envelope.operation) = (after.emptied(), Operation::Delete);
         }
+        loop {
+            if let Some(order) = &mut envelope.order {
+                (order.in_transaction, order.in_table) =
+                    (order.in_transaction + 1, order.in_table + 1);
+            }
+            let (is_delete, mut own_headers) =
+                (envelope.operation == Operation::Delete, Vec::new());
+            let mut headers = self.context_headers;
+            if changes_key && options.key_change_headers {
+                let (name, other) = if is_delete {
+                    ("__debezium.newkey", after)
+                } else {
+                    ("__debezium.oldkey", before)
+                };
+                put_header(
+                    &mut own_headers,
+                    name,
+                    Some(&self.table.key_text(other, before)?),
+                );
+                own_headers.extend_from_slice(headers);
+                headers = &own_headers;
+            }
+            match &options.unwrap {
+                Some(unwrap) => self.write_unwrapped(unwrap, envelope, row, headers)?,
+                None => {
+                    self.table
+                        .put_key(self.records.key(&self.table.topic, row), envelope)?;
+                    let (out, source) = (self.records.value(), (self.change, &mut *self.source));
+                    match self.table.value_framing.is_avro() {
+                        true => self
+                            .table
+                            .put_avro_envelope(out, envelope, source, self.clock)?,
+                        false => out.writing(
+                            #[inline(always)]
+                            |out| self.table.put_envelope(out, envelope, source, self.clock),
+                        )?,
+                    }
+                    self.records.end(Headers(headers));
+                    if is_delete && !options.omits_tombstones {
+                        self.write_tombstone(envelope, row, headers)?;
+                    }
+                }
+            }
+            if !(changes_key && is_delete) {
+                return Ok(());
+            }
+            (envelope.after, envelope.operation) = (after, Operation::Insert);
+        }
+    }
+
+    fn write_tombstone(
+        &mut self,
+        envelope: &Envelope<'_>,
+        row: usize,
+        headers: &[u8],
+    ) -> Result<(), DecodeError> {
+        self.table
+            .put_key(self.records.key(&self.table.topic, row), envelope)?;
+        self.records.value().extend_from_slice(b"null");
+        self.records.end(Headers(headers));
+        Ok(())
     }
 
     #[inline(never)]
-    fn put_key(&self, out: &mut Vec<u8>, envelope: &Envelope<'_>) -> Result<(), DecodeError> {
-        out.writing(|out| {
-            if self.key.is_empty() {
-                out.put(b"null");
-                return Ok(());
-            }
-            if let Some([wrapper, _]) = &self.wrappers {
-                wrapper.put(out);
-            }
-            put_object(out, &self.key, envelope.after, envelope.before)?;
-            if self.wrappers.is_some() {
-                out.push(b'}');
-            }
-            Ok(())
-        })
-    }
-
-    #[inline(always)]
-    fn put_value(
-        &self,
-        out: &mut Writer<'_>,
+    fn write_unwrapped(
+        &mut self,
+        unwrap: &Unwrap,
         envelope: &Envelope<'_>,
-        (change, source): (&Change<'_>, &mut SourceBlock),
-        clock: &Fragment<80>,
+        row: usize,
+        own_headers: &[u8],
     ) -> Result<(), DecodeError> {
-        let (before, after, operation) = (envelope.before, envelope.after, envelope.operation);
-        if let Some([_, wrapper]) = &self.wrappers {
-            wrapper.put(out);
+        let source = MetadataSource {
+            change: self.change,
+            envelope,
+            prefix: &self.options.name,
+        };
+        let headers = |is_wanted: fn(&MetadataField) -> bool| {
+            let mut headers = own_headers.to_vec();
+            for field in unwrap.headers.iter().filter(|it| is_wanted(it)) {
+                let text = match field.value(&source) {
+                    serde_json::Value::String(text) => Some(text),
+                    other => (!other.is_null()).then(|| other.to_string()),
+                };
+                put_header(
+                    &mut headers,
+                    &field.name,
+                    text.as_deref().map(str::as_bytes),
+                );
+            }
+            headers
+        };
+        let deletes = (envelope.operation == Operation::Delete).then_some(unwrap.deletes);
+        match deletes {
+            Some(DeleteHandling::Drop) => return Ok(()),
+            Some(DeleteHandling::Tombstone) => {
+                return self.write_tombstone(envelope, row, &headers(|_| true));
+            }
+            _ => {}
         }
-        out.put(br#"{"before":"#);
-        match operation {
-            Operation::Insert => out.put(b"null"),
-            _ => put_object(out, &self.members, before, before)?,
+        self.table
+            .put_key(self.records.key(&self.table.topic, row), envelope)?;
+        self.table
+            .put_unwrapped(self.records.value(), unwrap, &source)?;
+        self.records.end(Headers(&headers(|_| true)));
+        match deletes == Some(DeleteHandling::RewriteWithTombstone)
+            && !self.options.debezium.omits_tombstones
+        {
+            true => self.write_tombstone(envelope, row, &headers(MetadataField::is_operation)),
+            false => Ok(()),
         }
-        out.put(br#","after":"#);
-        match operation {
-            Operation::Delete => out.put(b"null"),
-            _ => put_object(out, &self.members, after, before)?,
-        }
-        out.push(b',');
-        source.put(out, change, envelope.source);
-        out.put(br#","transaction":null,"op":""#);
-        out.push(match operation {
-            _ if envelope.source.snapshot.is_some() => b'r',
-            Operation::Insert => b'c',
-            Operation::Update => b'u',
-            Operation::Delete => b'd',
-        });
-        clock.put(out);
-        if self.wrappers.is_some() {
-            out.push(b'}');
-        }
-        Ok(())
     }
-}
-
-/// The columns that `image` lacks are taken from `fallback`.
-#[inline(always)]
-fn put_object(
-    out: &mut Writer<'_>,
-    members: &[FieldEncoder],
-    image: RowImage<'_>,
-    fallback: RowImage<'_>,
-) -> Result<(), DecodeError> {
-    out.push(b'{');
-    for member in members {
-        member.put(out, member.field.latest(fallback, image))?;
-    }
-    close(out, b'}');
-    Ok(())
-}
-
-fn put_clock(out: &mut Vec<u8>, nanos: u64) {
-    out.extend_from_slice(br#"","ts_ms":"#);
-    put_u64(out, nanos / 1_000_000);
-    out.extend_from_slice(br#","ts_us":"#);
-    put_u64(out, nanos / 1000);
-    out.extend_from_slice(br#","ts_ns":"#);
-    put_u64(out, nanos);
-    out.push(b'}');
-}
-
-/// Replaces the characters that Kafka does not allow in a topic name.
-pub fn topic(name: &str) -> String {
-    let allowed =
-        |character: &char| character.is_ascii_alphanumeric() || "._-".contains(*character);
-    let units = name.encode_utf16().map(|unit| char::from_u32(unit.into()));
-    units
-        .map(|character| character.filter(allowed).unwrap_or('_'))
-        .collect()
 }

@@ -4,7 +4,7 @@ use binlog::charset::Charset;
 use serde::Serialize;
 
 use super::source::{self, RecordSource, TableNameFragments};
-use super::{Debezium, Records, connect, topic};
+use super::{Debezium, Records};
 use crate::change::Change;
 use crate::change::format::MessageMeta;
 use crate::change::statement::{AffectedTable, StatementChange, StatementRole};
@@ -22,51 +22,45 @@ impl Debezium {
         records: &mut impl Records,
     ) {
         let Self {
-            options,
+            schema_changes,
+            context_headers,
             source,
             last_row,
             ..
         } = self;
-        let wrappers = options.schemas.then(connect::schema_change_wrappers);
-        let mut record = |database: &str,
-                          tables: Option<&str>,
-                          affected: Option<&AffectedTable>| {
-            let wrapped = |out: &mut Vec<u8>, side: usize, put: &mut dyn FnMut(&mut Vec<u8>)| {
-                wrappers.iter().for_each(|wrappers| wrappers[side].put(out));
-                put(out);
-                out.extend(wrappers.iter().map(|_| b'}'));
+        let mut record =
+            |database: &str, tables: Option<&str>, affected: Option<&AffectedTable>| {
+                let is_snapshot = change.transaction.snapshot.is_some();
+                let record = RecordSource {
+                    names: &TableNameFragments::new(database, tables),
+                    micros: source::commit_micros(change) / 1000 * 1000,
+                    thread: change.transaction.thread,
+                    row: last_row.filter(|_| !is_snapshot).unwrap_or(0),
+                    snapshot: is_snapshot.then_some("true"),
+                };
+                let key = |out: &mut Vec<u8>| {
+                    out.extend_from_slice(br#"{"databaseName":"#);
+                    DEBEZIUM.put_quoted(out, database);
+                    out.push(b'}');
+                };
+                let value = |out: &mut Vec<u8>| {
+                    out.push(b'{');
+                    out.writing(|out| source.put(out, change, record));
+                    out.extend_from_slice(br#","ts_ms":"#);
+                    put_u64(out, now.nanos / 1_000_000);
+                    out.extend_from_slice(br#","databaseName":"#);
+                    DEBEZIUM.put_quoted(out, database);
+                    out.extend_from_slice(br#","schemaName":null,"ddl":"#);
+                    let own_sql = affected.and_then(|affected| affected.sql.as_deref());
+                    DEBEZIUM.put_quoted(out, own_sql.unwrap_or(statement.bare_sql()));
+                    out.extend_from_slice(br#","tableChanges":"#);
+                    let changes: Vec<_> = affected.and_then(TableChange::new).into_iter().collect();
+                    // Serializing these types cannot fail.
+                    _ = serde_json::to_writer(&mut *out, &changes);
+                    out.push(b'}');
+                };
+                schema_changes.write(records, context_headers, key, value);
             };
-            let is_snapshot = change.transaction.snapshot.is_some();
-            let record = RecordSource {
-                names: &TableNameFragments::new(database, tables),
-                micros: source::commit_micros(change) / 1000 * 1000,
-                thread: change.transaction.thread,
-                row: last_row.filter(|_| !is_snapshot).unwrap_or(0),
-                snapshot: is_snapshot.then_some("true"),
-            };
-            wrapped(records.key(&topic(&options.name)), 0, &mut |out| {
-                out.extend_from_slice(br#"{"databaseName":"#);
-                DEBEZIUM.put_quoted(out, database);
-                out.push(b'}');
-            });
-            wrapped(records.value(), 1, &mut |out| {
-                out.push(b'{');
-                out.writing(|out| source.put(out, change, record));
-                out.extend_from_slice(br#","ts_ms":"#);
-                put_u64(out, now.nanos / 1_000_000);
-                out.extend_from_slice(br#","databaseName":"#);
-                DEBEZIUM.put_quoted(out, database);
-                out.extend_from_slice(br#","schemaName":null,"ddl":"#);
-                let own_sql = affected.and_then(|affected| affected.sql.as_deref());
-                DEBEZIUM.put_quoted(out, own_sql.unwrap_or(statement.bare_sql()));
-                out.extend_from_slice(br#","tableChanges":"#);
-                let changes: Vec<_> = affected.and_then(TableChange::new).into_iter().collect();
-                // Serializing these types cannot fail.
-                _ = serde_json::to_writer(&mut *out, &changes);
-                out.push(b'}');
-            });
-            records.end();
-        };
         match statement.role {
             StatementRole::Database => record(&statement.database, None, None),
             StatementRole::Index => record(&statement.database, Some(""), None),

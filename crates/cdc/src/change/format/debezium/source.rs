@@ -4,6 +4,7 @@ use std::io::Write;
 
 use binlog::gtid::{Gtid, GtidSource};
 
+use super::avro::{put_bytes, put_long, put_written};
 use crate::change::Change;
 use crate::change::format::fragment::{Fragment, KeyedFragment};
 use crate::change::text::escape::DEBEZIUM;
@@ -15,6 +16,8 @@ pub(super) struct TableNameFragments {
     database: Fragment<64>,
     /// From the end of the value of `ts_ns` to the value of `server_id`.
     table: Fragment<48>,
+    /// In Avro, `db` and `sequence`, with the branch of `ts_us`, and then `table`.
+    avro: [Fragment; 2],
 }
 
 impl TableNameFragments {
@@ -33,6 +36,16 @@ impl TableNameFragments {
                 }
                 out.extend_from_slice(br#","server_id":"#);
             }),
+            avro: [
+                Fragment::build(|out| {
+                    put_bytes(out, database.as_bytes());
+                    out.extend([0, 2]);
+                }),
+                Fragment::build(|out| {
+                    out.push(2);
+                    put_bytes(out, table.unwrap_or_default().as_bytes());
+                }),
+            ],
         }
     }
 }
@@ -47,6 +60,10 @@ pub(super) struct SourceBlock {
     origin: KeyedFragment<(u32, Option<GtidSource>), 64>,
     /// The last file's name, and the text from its key to the value of `pos`.
     file: (String, Fragment<48>),
+    /// In Avro, what precedes `ts_ms`.
+    avro_head: Fragment,
+    /// By a MySQL GTID's source, the text before its number.
+    gtid_head: KeyedFragment<GtidSource, 48>,
 }
 
 /// What the `source` block says of one record, besides its change.
@@ -83,6 +100,12 @@ impl SourceBlock {
             micros: (0, None),
             origin: KeyedFragment::default(),
             file: file_text(""),
+            avro_head: Fragment::build(|out| {
+                [version, "mysql", name]
+                    .iter()
+                    .for_each(|it| put_bytes(out, it.as_bytes()))
+            }),
+            gtid_head: KeyedFragment::default(),
         }
     }
 
@@ -137,6 +160,53 @@ impl SourceBlock {
             None => out.put(b"null"),
         }
         out.put(br#","query":null}"#);
+    }
+
+    /// The same block in Avro, where an optional field starts with 0 for null and 2 otherwise.
+    #[inline(always)]
+    pub(super) fn put_avro(
+        &mut self,
+        out: &mut Writer<'_>,
+        change: &Change<'_>,
+        record: RecordSource<'_>,
+    ) {
+        let micros = record.micros as i64;
+        self.avro_head.put(out);
+        put_long(out, micros / 1000);
+        // Its default reverses the union.
+        out.push(0);
+        match record.snapshot {
+            None => put_bytes(out, b"false"),
+            Some(value) => put_bytes(out, value.as_bytes()),
+        }
+        record.names.avro[0].put(out);
+        put_long(out, micros);
+        out.push(2);
+        put_long(out, micros.saturating_mul(1000));
+        record.names.avro[1].put(out);
+        put_long(out, change.event_info.server_id.into());
+        out.push(2 * u8::from(change.transaction.gtid.is_some()));
+        match &change.transaction.gtid {
+            None => {}
+            Some(Gtid::MySql(source, number)) => {
+                let head = self
+                    .gtid_head
+                    .get(*source, |out| _ = write!(out, "{source}:"));
+                let len = head.len() + number.checked_ilog10().unwrap_or(0) as usize + 1;
+                put_long(out, len as i64);
+                head.put(out);
+                put_u64(out, *number);
+            }
+            Some(gtid) => put_written(out, 0, |out| _ = out.with_vec(|out| write!(out, "{gtid}"))),
+        }
+        put_bytes(out, change.file.as_bytes());
+        put_long(out, change.event_info.offset as i64);
+        put_long(out, record.row.into());
+        out.push(2 * u8::from(record.thread.is_some()));
+        if let Some(thread) = record.thread {
+            put_long(out, thread.into());
+        }
+        out.push(0);
     }
 
     /// Writes the values of `server_id` and `gtid`.
