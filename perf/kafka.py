@@ -10,6 +10,7 @@ from typing import NamedTuple
 from harness.kafka import Kafka
 from harness.lab import Lab
 from harness.process import Process
+from harness.schema_registry import SchemaRegistry
 from harness.server import Server
 from perf import debezium, loads, rows, usage
 from perf.report import Comparison
@@ -48,14 +49,32 @@ def measure(rounds: int) -> Iterator[Comparison]:
     yield from (by_cpu, by_clock, exactly_once)
 
 
+def measure_avro(rounds: int) -> Iterator[Comparison]:
+    for load in loads.both():
+        comparison = Comparison(f"Rows into Kafka as debezium-avro, {load.name}", "as debezium-json", "rows/CPU-s", 1)
+        count, records = len(rows.of(load)), expected_records(load)
+        with (
+            Lab() as lab,
+            contextlib.closing(Kafka(heap="1g", frugal=False)) as kafka,
+            contextlib.closing(SchemaRegistry()) as registry,
+        ):
+            source = loads.source_with_tables(lab, load)
+            for number in range(rounds):
+                avro = ours(
+                    lab, source, kafka, f"avro{number}", records, format="debezium-avro", schema_registry=registry.url
+                )
+                comparison.add(count * avro.by_cpu, count * ours(lab, source, kafka, f"json{number}", records).by_cpu)
+        yield comparison
+
+
 def expected_records(load: loads.Load) -> Counter[str]:
     """By table. A delete is followed by a tombstone."""
     return Counter(row.table for row in rows.of(load) for _ in range(1 + (row.operation == "D")))
 
 
-def ours(lab: Lab, source: Server, kafka: Kafka, prefix: str, records: Counter[str]) -> Rates:
+def ours(lab: Lab, source: Server, kafka: Kafka, prefix: str, records: Counter[str], **settings: str) -> Rates:
     topics = _create(kafka, prefix, records)
-    sink = {"type": "kafka", "brokers": kafka.address, "topic": prefix, "format": "debezium-json"}
+    sink = {"type": "kafka", "brokers": kafka.address, "topic": prefix, "format": "debezium-json", **settings}
     first = Progress(0, time.monotonic(), 0)
     relay = lab.relay(source, {"perf": {"start": "earliest", "sink": sink}}, url=loads.plain_url(source))
     last = _wait(kafka, topics, relay.process, records.total())

@@ -16,7 +16,10 @@ SECONDS = 4
 
 def measure(rounds: int) -> Iterator[Comparison]:
     peer = "a replica with `sync_relay_log = 1`"
-    comparisons = {it: Comparison(f"Semi-synchronous commits of {name}", peer, "commits/s", 1) for it, name in ((1, "one session"), (16, "16 sessions"))}
+    comparisons = {
+        it: Comparison(f"Semi-synchronous commits of {name}", peer, "commits/s", 1)
+        for it, name in ((1, "one session"), (16, "16 sessions"))
+    }
     with Lab() as lab:
         source, replica = lab.server(), lab.idle_replica(lab.server(options={"sync-relay-log": 1}, syncs=True))
         source.sql("CREATE DATABASE bench")

@@ -56,7 +56,8 @@ FILES = {
     "rdb/oracle.yml": RDB.replace("copy", "oracle") + "  table: users\n  targetTable: users",
     "es7/plain.yml": ES
     + "  sql: select u.id as _id, u.name 姓名, u.doc, u.x from users u\n  skips: [x]\n  objFields: {doc: object}",
-    "es7/join.yml": ES + "  sql: select a.id as _id, b.name from a left join b on b.id = a.b_id",
+    "es7/join.yml": ES + "  sql: select a.id as _id, a.b_id, b.name from a left join b on b.id = a.b_id",
+    "es7/inner.yml": ES + "  sql: select a.id as _id, b.name from a join b on b.id = a.b_id",
     "es7/sum.yml": ES + "  sql: select concat('o', id) as _id, name from orders",
     "es7/child.yml": ES + "  sql: select id as _id, name from orders\n  relations: {family: {name: order}}",
     "hbase/users.yml": HBASE + "  rowKey: region,id\n  columns:\n    name: info:name\n    email:",
@@ -85,6 +86,7 @@ def test_every_kind_of_mapping(tmp_path, encoding):
     sinks = {name: it["sink"] for name, it in config["subscription"].items()}
     sql, users = {"type": "sql", "url": "mysql://writer:0123@db2:3306/report"}, {"table": "shop.users", "key": ["id"]}
     listed = users | {"target": "people", "only_listed_columns": True}
+    lookup = {"table": "shop.b", "on": {"b_id": "id"}, "columns": {"name": "name"}}
     assert sinks == {
         "orders-copy": sql | {"mapping": [listed | {"columns": {"id": "no", "name": "name", "email": "mail"}}]},
         "orders-copy-2": sql | {"mapping": [users | {"target": "old.users"}]},
@@ -94,7 +96,12 @@ def test_every_kind_of_mapping(tmp_path, encoding):
             "url": ["http://es1:9200", "http://es2:9200"],
             "user": "elastic",
             "password": "a:b",
-            "mapping": [listed | {"columns": {"name": "姓名", "doc": "doc"}, "json_columns": ["doc"]}],
+            "mapping": [
+                listed
+                | {"table": "shop.orders", "columns": {"name": "name"}, "join": {"field": "family", "name": "order"}},
+                listed | {"table": "shop.a", "columns": {"b_id": "b_id"}, "lookup": [lookup]},
+                listed | {"columns": {"name": "姓名", "doc": "doc"}, "json_columns": ["doc"]},
+            ],
         },
         "orders-hbase": {
             "type": "hbase",
@@ -107,11 +114,11 @@ def test_every_kind_of_mapping(tmp_path, encoding):
         },
     }
     assert config["subscription"]["orders-copy"]["tables"] == ["shop.users"]
+    assert config["subscription"]["orders-es7"]["tables"] == ["shop.orders", "shop.a", "shop.users", "shop.b"]
     assert config["subscription"]["orders-copy-3"]["include"] == [r"shop\..*"]
     for words in [
-        "join.yml: it is left out, since its `sql` has a join",
+        "inner.yml: it is left out, since its `sql` has a join other than LEFT JOIN",
         "sum.yml: it is left out, since its `sql` has an expression",
-        "child.yml: it is left out, since the sink has no parent and child",
         "phoenix.yml: it is left out",
         "oracle.yml: it is left out",
         '"oracle" of "orders" is left out',

@@ -18,7 +18,7 @@ from harness.wait import DEADLINE, until
 
 VERSION = "2.19.1"
 
-_MODULES = ("transport-netty4", "reindex")
+_MODULES = ("transport-netty4", "reindex", "parent-join")
 _PR_SET_PDEATHSIG = 1
 _OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
