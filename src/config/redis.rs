@@ -45,14 +45,10 @@ pub(super) fn sink(entry: &Entry<'_>) -> Result<RedisSettings, ConfigError> {
             "it names no key; add `delete` or `set`, as in {FORM}"
         )));
     }
-    match (entry.get("ttl"), &keys.ttl) {
-        (Some(ttl), Some(period)) if period.0.as_millis() == 0 => {
-            return Err(ttl.error("give at least 1 ms, or remove it"));
-        }
-        (Some(ttl), _) if !rules.iter().any(|it| it.is_set) => {
-            ttl.warn("it has no effect without `set`")
-        }
-        _ => {}
+    if let Some(ttl) = entry.get("ttl")
+        && !rules.iter().any(|it| it.is_set)
+    {
+        ttl.warn("it has no effect without `set`");
     }
     Ok(RedisSettings {
         urls: sink::urls(entry, parse_url)?,

@@ -1,11 +1,13 @@
-//! Publishes to a RabbitMQ exchange with confirms, and stops at a message that no queue takes.
+//! Publishes to a RabbitMQ exchange with confirms, and waits at a message that no queue takes.
 
+use std::ops::Range;
 use std::path::PathBuf;
 use std::rc::Rc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use cdc::diagnostic::Diagnostic;
 use cdc::url::Secret;
+use foldhash::HashSet;
 use lapin::options::{BasicPublishOptions, ExchangeDeclareOptions, QueueDeclareOptions};
 use lapin::tcp::OwnedTLSConfig;
 use lapin::types::{AMQPValue, FieldTable};
@@ -21,6 +23,9 @@ use crate::settings::QueueFormat;
 
 const CONNECT_TIME_MAX: Duration = Duration::from_secs(10);
 const CONFIRM_TIME_MAX: Duration = Duration::from_secs(60);
+/// How long a full queue may take nothing before that is reported.
+const FULL_TIME_MAX: Duration = Duration::from_secs(5);
+const FULL_PAUSE: Duration = Duration::from_millis(100);
 const PERSISTENT: u8 = 2;
 
 /// The settings of a `rabbitmq` sink.
@@ -41,6 +46,15 @@ pub(crate) struct RabbitMq {
     format: QueueFormat,
     current: usize,
     connection: Option<(Connection, Channel)>,
+    /// A message that no queue took. Only it is sent until one does, since each repeat of its batch
+    /// would add duplicates to the other queues.
+    refused: Option<(Rc<MessageBatch>, usize)>,
+}
+
+/// Why a message was not queued.
+enum Refusal {
+    Unroutable(String),
+    Rejected,
 }
 
 /// The error does not quote the URL, which may hold a password.
@@ -57,6 +71,7 @@ impl RabbitMq {
             format,
             current: 0,
             connection: None,
+            refused: None,
         }
     }
 
@@ -93,7 +108,12 @@ impl RabbitMq {
         let connected = timeout(CONNECT_TIME_MAX, connecting)
             .await
             .or(Err("it does not answer"))?;
-        connected.map_err(|it| format!("{it}; check the sink's `url`"))
+        connected.map_err(|it| match it.to_string() {
+            cause if cause.contains("certificate") => {
+                format!("{cause}; check the sink's `ca_file`, and the host name in its `url`")
+            }
+            cause => format!("{cause}; check the sink's `url`"),
+        })
     }
 
     /// With `is_passive` it only tests that the exchange exists.
@@ -162,19 +182,28 @@ impl RabbitMq {
         }
     }
 
-    /// The inner error says why a message was not queued.
+    /// Returns the first of the messages in `range` that was not queued.
     async fn publish(
         &self,
-        channel: &Channel,
         batch: &MessageBatch,
-    ) -> lapin::Result<Result<(), String>> {
+        range: Range<usize>,
+    ) -> lapin::Result<Option<(usize, Refusal)>> {
+        let (_, channel) =
+            (self.connection.as_ref()).expect("the driver opens a sink before it uses it");
         let (exchange, mut confirms) = (&*self.settings.exchange, Vec::new());
         let options = BasicPublishOptions {
             mandatory: true,
             ..Default::default()
         };
-        let mut failure = Ok(Ok(()));
-        for message in batch.messages() {
+        let mut failure = Ok(None);
+        let messages = || {
+            batch
+                .messages()
+                .enumerate()
+                .take(range.end)
+                .skip(range.start)
+        };
+        for (_, message) in messages() {
             let (key, body) = (
                 (*message.topic.name).into(),
                 message.value.unwrap_or_default(),
@@ -196,24 +225,72 @@ impl RabbitMq {
                 }
             }
         }
-        for confirm in confirms {
-            match confirm.await? {
-                Confirmation::Ack(None) => {}
-                Confirmation::Ack(Some(returned)) => {
-                    return Ok(Err(format!(
-                        "no queue is bound to the exchange {exchange:?} for the routing key {:?}; bind one, or give the \
-                         exchange an alternate exchange",
-                        returned.delivery.routing_key.as_str()
-                    )));
-                }
-                _ => {
-                    return Ok(Err(
-                        "a queue has rejected a message; see whether it is full".into(),
-                    ));
-                }
+        let (mut rejected, mut returned_keys) = (None, HashSet::default());
+        for (index, confirm) in (range.start..).zip(confirms) {
+            let confirmation = confirm.await?;
+            rejected = rejected.or((!confirmation.is_ack()).then_some(index));
+            // The client gives a returned message to any confirm, not always to its own.
+            if let Confirmation::Ack(Some(it)) | Confirmation::Nack(Some(it)) = confirmation {
+                returned_keys.insert(it.delivery.routing_key.to_string());
             }
         }
-        failure
+        let refused = messages().find_map(|(index, message)| match &message.topic.name {
+            key if returned_keys.contains(key) => Some((index, Refusal::Unroutable(key.clone()))),
+            _ => (rejected == Some(index)).then_some((index, Refusal::Rejected)),
+        });
+        failure.map(|_: Option<()>| refused)
+    }
+
+    /// Continues from a rejected message while a full queue is being read, since the whole batch
+    /// may never fit.
+    async fn deliver(
+        &mut self,
+        batch: &Rc<MessageBatch>,
+        mut range: Range<usize>,
+    ) -> Result<(), SendError> {
+        let mut advanced_at = Instant::now();
+        let cause = loop {
+            let (index, refusal) = match timeout(
+                CONFIRM_TIME_MAX,
+                self.publish(batch, range.clone()),
+            )
+            .await
+            {
+                Ok(Ok(None)) => {
+                    self.refused = None;
+                    return Ok(());
+                }
+                Ok(Ok(Some(refused))) => refused,
+                Ok(Err(error)) if error.to_string().contains("is larger than") => {
+                    self.refused = None;
+                    let len = batch.messages().map(|it| it.len()).max();
+                    return Err(SendError::TooLarge(len.unwrap_or(0)));
+                }
+                Ok(Err(error)) => break error.to_string(),
+                Err(_) => {
+                    break "it does not confirm messages; see whether it has a memory or disk alarm"
+                        .into();
+                }
+            };
+            self.refused = Some((Rc::clone(batch), index));
+            if index > range.start {
+                (range.start, advanced_at) = (index, Instant::now());
+            }
+            match (refusal, &*self.settings.exchange) {
+                (Refusal::Unroutable(key), "") => {
+                    break format!("there is no queue {key:?}; declare it, or set `exchange`");
+                }
+                (Refusal::Unroutable(key), exchange) => {
+                    break format!(
+                        "no queue is bound to the exchange {exchange:?} for the routing key {key:?}; bind one, or \
+                         give the exchange an alternate exchange"
+                    );
+                }
+                _ if advanced_at.elapsed() < FULL_TIME_MAX => tokio::time::sleep(FULL_PAUSE).await,
+                _ => break "a queue rejects messages; see whether it is full".into(),
+            }
+        };
+        Err(SendError::Other(self.describe(cause)))
     }
 }
 
@@ -242,6 +319,11 @@ impl Broker for RabbitMq {
             }
             Err(_) => return Err(SinkError::Transient(self.describe("it does not answer"))),
         }
+        if let Some((batch, index)) = self.refused.clone()
+            && let Err(SendError::Other(cause)) = self.deliver(&batch, index..index + 1).await
+        {
+            return Err(SinkError::Transient(cause));
+        }
         Ok(())
     }
 
@@ -250,28 +332,17 @@ impl Broker for RabbitMq {
     }
 
     async fn send(&mut self, batch: &Rc<MessageBatch>) -> Result<(), SendError> {
-        let (_, channel) = self
-            .connection
-            .as_ref()
-            .expect("the driver opens a sink before it uses it");
-        let cause = match timeout(CONFIRM_TIME_MAX, self.publish(channel, batch)).await {
-            Ok(Ok(Ok(()))) => return Ok(()),
-            Ok(Ok(Err(cause))) => cause,
-            Ok(Err(error)) if error.to_string().contains("is larger than") => {
-                return Err(SendError::TooLarge(
-                    batch.messages().map(|it| it.len()).max().unwrap_or(0),
-                ));
-            }
-            Ok(Err(error)) => error.to_string(),
-            Err(_) => {
-                "it does not confirm messages; see whether it has a memory or disk alarm".into()
-            }
-        };
-        Err(SendError::Other(self.describe(cause)))
+        self.deliver(batch, 0..batch.messages().count()).await
     }
 
+    /// It also notices a broker that has gone while there was nothing to send.
     fn unconfirmed(&mut self) -> Result<usize, SendError> {
-        Ok(0)
+        match &self.connection {
+            Some((_, channel)) if !channel.status().connected() => {
+                Err(SendError::Other(self.describe("the connection has closed")))
+            }
+            _ => Ok(0),
+        }
     }
 
     fn close(&mut self) {

@@ -8,7 +8,8 @@ use base64::engine::general_purpose::STANDARD;
 use cdc::change::format::{MessageMeta, plain};
 use cdc::diagnostic::Diagnostic;
 use cdc::url::Secret;
-use ring::{digest, hmac};
+use ring::hmac;
+use ring::rand::{SecureRandom, SystemRandom};
 use ureq::http::Method;
 
 use crate::SinkError;
@@ -20,6 +21,8 @@ use crate::settings::QueueFormat;
 const DELAY_MIN: Duration = Duration::from_millis(100);
 const DELAY_MAX: Duration = Duration::from_secs(30);
 const RETRY_AFTER_MAX: Duration = Duration::from_secs(3600);
+/// A shorter part of the path is taken to be no token.
+const TOKEN_LEN_MIN: usize = 8;
 
 /// The settings of a `webhook` sink.
 #[derive(Debug, Clone)]
@@ -47,6 +50,17 @@ impl WebhookSettings {
             request.header(name, value.expose())
         })
     }
+
+    /// Error pages often quote the path, so its tokens are removed from them.
+    fn describe(&self, mut response: HttpResponse) -> String {
+        let mut text = String::from_utf8_lossy(&response.body).into_owned();
+        let parts = self.path.expose().split(['/', '?', '&', '=']);
+        for token in parts.filter(|it| it.len() >= TOKEN_LEN_MIN) {
+            text = text.replace(token, "***");
+        }
+        response.body = text.into_bytes();
+        response.to_error().to_string()
+    }
 }
 
 impl Webhook {
@@ -66,10 +80,11 @@ impl Webhook {
 
     /// Repeats the request, with the same body and id, until it is accepted or too large.
     async fn post(&mut self, body: Vec<u8>) -> Result<(), SendError> {
-        let id = format!(
-            "msg_{}",
-            hex::encode(&digest::digest(&digest::SHA256, &body).as_ref()[..16])
-        );
+        // Not a hash of the body: two changes can look alike, and receivers drop a repeated id.
+        let mut id = [0; 16];
+        (SystemRandom::new().fill(&mut id))
+            .map_err(|_| SendError::Other("the system gives no random numbers".into()))?;
+        let id = format!("msg_{}", hex::encode(id));
         let content_type = match self.format {
             QueueFormat::CanalProtobuf => "application/x-protobuf",
             _ => "application/json",
@@ -96,17 +111,17 @@ impl Webhook {
                 .http
                 .call(request.body(content_type, body.clone()))
                 .await;
-            let (error, delay) = match response {
+            let (delay, cause) = match response {
                 Ok(it) if it.is_success() => return Ok(()),
                 Ok(it) if it.status == 413 => return Err(SendError::TooLarge(body.len())),
                 // The driver reads secrets from their files again before it reconnects.
                 Ok(it) if matches!(it.status, 401 | 403) && it.retry_after.is_none() => {
-                    return Err(SendError::Other(it.to_error().to_string()));
+                    return Err(SendError::Other(self.settings.describe(it)));
                 }
-                Ok(it) => (it.to_error(), retry_after(&it)),
-                Err(error) => (error, None),
+                Ok(it) => (retry_after(&it), self.settings.describe(it)),
+                Err(error) => (None, error.to_string()),
             };
-            self.reporter.retrying(&error.to_string());
+            self.reporter.retrying(&cause);
             self.http.close();
             tokio::time::sleep(delay.unwrap_or_default().max(backoff)).await;
             backoff = DELAY_MAX.min(backoff * 2);

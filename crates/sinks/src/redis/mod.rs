@@ -37,7 +37,7 @@ use crate::{Sink, SinkContext, SinkError, TICK, full_name};
 /// The settings of a `redis` sink.
 #[derive(Debug, Clone)]
 pub struct RedisSettings {
-    /// The first that answers is used.
+    /// The first that leads to a master or a cluster is used.
     pub urls: Vec<Secret>,
     pub ca_file: Option<PathBuf>,
     pub rules: Vec<KeyRule>,

@@ -78,7 +78,11 @@ impl Server {
                 .map(|()| connection)
         };
         let connection = connect().map_err(|it| {
-            format!("Redis at {address}: {it}; check the server, and the sink's `url`")
+            let remedy = match it.to_string().contains("certificate") {
+                true => "give its CA certificate in `ca_file`, and use the host name that its certificate has",
+                false => "check the server, and the sink's `url`",
+            };
+            format!("Redis at {address}: {it}; {remedy}")
         })?;
         Ok(Self {
             connection,
@@ -105,11 +109,15 @@ impl Server {
 
     /// Returns whether it is part of a cluster.
     fn identify(&mut self) -> Result<bool, String> {
-        let info: redis::InfoDict = self.query("INFO", "server")?;
+        let info: redis::InfoDict = self.query("INFO", None::<u8>)?;
         self.run_id = info.get("run_id").unwrap_or_default();
-        Ok(["redis_mode", "server_mode"]
-            .iter()
-            .any(|it| info.get::<String>(it).is_some_and(|it| it == "cluster")))
+        let is = |name, value| info.get::<String>(name).is_some_and(|it| it == value);
+        let is_cluster = is("redis_mode", "cluster") || is("server_mode", "cluster");
+        // After a failover, the former master may answer as a replica.
+        if !is_cluster && is("role", "slave") {
+            return Err(self.describe("it is a replica; add its master to the sink's `url`"));
+        }
+        Ok(is_cluster)
     }
 
     #[inline]
@@ -152,6 +160,9 @@ impl Server {
     }
 
     fn send(&mut self) -> Result<(), String> {
+        if self.commands.is_empty() {
+            return Ok(());
+        }
         let commands = std::mem::take(&mut self.commands);
         (self.connection.send_packed_command(&commands)).map_err(|it| self.describe(it))
     }
@@ -169,7 +180,7 @@ impl Server {
 }
 
 impl Servers {
-    /// Tries each URL until one answers.
+    /// Tries each URL until it finds a master or a cluster.
     pub(super) fn open(settings: &RedisSettings) -> Result<Self, String> {
         let mut outcome = Err(String::new());
         for url in &settings.urls {
