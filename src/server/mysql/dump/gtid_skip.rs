@@ -31,6 +31,15 @@ impl GtidSkipper {
         self.unreached.is_empty().then_some(&self.client_gtids)
     }
 
+    /// Whether [`Self::skips`] would return false and change nothing.
+    #[inline]
+    pub(super) fn is_known_to_lack(&self, gtid: &Gtid) -> bool {
+        match gtid {
+            Gtid::Maria(_) => self.unreached.is_empty(),
+            _ => !self.client_gtids.contains(gtid),
+        }
+    }
+
     pub(super) fn skips(&mut self, gtid: &Gtid) -> bool {
         let Gtid::Maria(gtid) = gtid else {
             return self.client_gtids.contains(gtid);

@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use binlog::FIRST_EVENT;
 use binlog::batch::{Batch, BatchEntry};
 use binlog::event::EventType;
-use binlog::gtid::GtidSet;
+use binlog::gtid::{Gtid, GtidSet};
 use binlog::gtid_event::gtid_of;
 use binlog::position::LogOffset;
 use cdc::executed::PreparedXa;
@@ -470,9 +470,12 @@ impl DumpSession {
                 stream.packets.set_savepoint();
             }
             if self.txn_state == TxnState::Sending {
-                if let count @ 1.. =
-                    self.send_in_bulk((batch, &entries[*done..]), rewrites, filter, stream)
-                {
+                if let count @ 1.. = self.send_in_bulk(
+                    (batch, &entries[*done..]),
+                    rewrites,
+                    (filter, uses_earlier),
+                    stream,
+                ) {
                     *done += count - 1;
                     entry = &entries[*done];
                 } else if !rewrites {
@@ -530,18 +533,43 @@ impl DumpSession {
         &mut self,
         (batch, entries): (&Batch, &[BatchEntry]),
         rewrites: bool,
-        filter: &mut SubscriptionFilter<'_>,
+        (filter, uses_earlier): (&mut SubscriptionFilter<'_>, bool),
         stream: &mut EventStream<'_>,
     ) -> usize {
         match (entries.first()).is_some_and(|it| it.txn_flags.starts_transaction()) {
             _ if !rewrites => stream.leading_rows(batch, entries),
             true if !self.filter.skipped_txns.is_empty() => 0,
             true => match self.rewriter.whole_transaction(batch, entries, stream) {
-                0 => (self.rewriter).emptied_transaction((batch, entries), filter, stream),
+                0 => self.send_emptied((batch, entries), (filter, uses_earlier), stream),
                 count => count,
             },
             false => self.rewriter.plain_rows(batch, entries, stream),
         }
+    }
+
+    /// Sends the leading transactions of which the row index lets nothing pass.
+    #[inline]
+    fn send_emptied(
+        &mut self,
+        (batch, entries): (&Batch, &[BatchEntry]),
+        (filter, uses_earlier): (&mut SubscriptionFilter<'_>, bool),
+        stream: &mut EventStream<'_>,
+    ) -> usize {
+        let count = (self.rewriter).emptied_transaction((batch, entries), filter, stream);
+        if count == 0 || stream.received != Received::Nothing || uses_earlier {
+            return count;
+        }
+        let is_wanted = |gtid: Option<&Gtid>| {
+            (self.skipper.as_ref())
+                .is_none_or(|it| gtid.is_some_and(|gtid| it.is_known_to_lack(gtid)))
+        };
+        count
+            + (self.rewriter).more_emptied_transactions(
+                (batch, &entries[count..]),
+                filter,
+                is_wanted,
+                stream,
+            )
     }
 
     /// Filters one event. If it returns a need, the event must be passed in again.

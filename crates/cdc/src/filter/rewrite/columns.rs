@@ -43,7 +43,7 @@ pub struct ColumnFilter {
     tables: MappedTables,
     block: RowBlock,
     pub(super) has_conditions: bool,
-    row_indexes: Option<Rc<RefCell<RowIndexCache>>>,
+    pub(super) row_indexes: Option<Rc<RefCell<RowIndexCache>>>,
 }
 
 impl ReplicaColumnRules {

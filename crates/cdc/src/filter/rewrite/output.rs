@@ -10,6 +10,12 @@ pub(super) const HELD_LEN_MAX: usize = 16 << 20;
 /// A buffer that has grown beyond this is not kept for the next transaction.
 const KEPT_CAPACITY_MAX: usize = 16 << 10;
 
+/// `bytes` are whole events that were verified before.
+#[inline]
+pub fn split_events(mut bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
+    std::iter::from_fn(move || bytes.split_off(..event::stated_len(bytes)?))
+}
+
 /// Receives whole events, in order.
 pub trait EventSink {
     /// Receives an unchanged event of the log.
@@ -20,6 +26,11 @@ pub trait EventSink {
     #[inline]
     fn originals(&mut self, batch: &Batch, entries: &[BatchEntry]) {
         entries.iter().for_each(|entry| self.original(batch, entry));
+    }
+
+    /// Receives copies of unchanged events of the log, at most 16 KiB in all.
+    fn copied_originals(&mut self, events: &[u8]) {
+        split_events(events).for_each(|it| self.copy(it));
     }
 }
 
@@ -75,8 +86,7 @@ impl TxnOutput {
 
     #[inline]
     pub(super) fn release(&mut self, held: &mut HeldEvents, sink: &mut impl EventSink) {
-        let mut rest = &held.0[..];
-        while let Some(event) = event::stated_len(rest).and_then(|len| rest.split_off(..len)) {
+        for event in split_events(&held.0) {
             self.sent += event.len() as u64;
             sink.copy(event);
         }

@@ -3,12 +3,14 @@
 use binlog::batch::{Batch, BatchEntry};
 use binlog::build::EventHeader;
 use binlog::event::EventType;
+use binlog::gtid::Gtid;
 use binlog::plain::PlainTransaction;
 use binlog::rows::{NO_FOREIGN_KEY_CHECKS, RowBlock};
 use binlog::table::full_name;
 
 use super::columns::{ColumnFilter, TableRows};
-use super::{EventRewriter, EventSink, RewriteError, SubscriptionFilter, TableVerdict};
+use super::rows::RUN_LEN_MAX;
+use super::{EventRewriter, EventSink, RewriteError, SubscriptionFilter, TableVerdict, emptied};
 use crate::filter::rows::{EventShape, RowError, RowRules};
 
 impl EventRewriter {
@@ -49,10 +51,47 @@ impl EventRewriter {
         {
             return 0;
         }
-        let opening_len = 1 + usize::from(all[1].kind == EventType::QUERY);
-        sink.originals(batch, &all[..opening_len]);
+        sink.originals(batch, emptied::opening(all));
         sink.original(batch, xid);
         all.len()
+    }
+
+    /// After [`Self::emptied_transaction`], does the same for the transactions that start `entries`,
+    /// while `is_wanted` holds for their GTIDs. It reads none of their events.
+    #[inline]
+    pub fn more_emptied_transactions(
+        &mut self,
+        (batch, entries): (&Batch, &[BatchEntry]),
+        filter: &SubscriptionFilter<'_>,
+        is_wanted: impl Fn(Option<&Gtid>) -> bool,
+        sink: &mut impl EventSink,
+    ) -> usize {
+        let indexes = filter
+            .columns
+            .as_ref()
+            .and_then(|it| it.row_indexes.as_ref());
+        let (Some(indexes), Some(first), Some(last)) = (indexes, entries.first(), entries.last())
+        else {
+            return 0;
+        };
+        let (start, mut indexes) = (batch.start_of(first), indexes.borrow_mut());
+        let next_row = self.candidates.next(batch, start).unwrap_or(u64::MAX);
+        let limit = next_row.min(self.verdicts_end).min(batch.end_of(last));
+        let is_decided = |&table: &usize| {
+            self.candidates.covers(table) == Some(true)
+                || self.verdicts[table] == Some(TableVerdict::Excluded)
+        };
+        let decided = (0..self.verdicts.len().min(emptied::TABLES_MAX))
+            .filter(is_decided)
+            .fold(0_u64, |mask, it| mask | 1 << it);
+        let Some(emptied) = indexes.emptied(batch) else {
+            return 0;
+        };
+        let (events, count) = emptied.after(start, RUN_LEN_MAX as usize, |it| {
+            it.end <= limit && it.tables & !decided == 0 && is_wanted(it.gtid.as_ref())
+        });
+        sink.copied_originals(events);
+        count
     }
 
     /// An error is left for [`EventRewriter::event`] to report.

@@ -11,6 +11,7 @@ use binlog::event::EventType;
 use binlog::rows::RowBlock;
 use bytes::Bytes;
 
+use super::emptied::EmptiedTransactions;
 use crate::filter::rows::{IndexColumn, RowRules};
 use crate::limits;
 use crate::memory::{MEMORY, MemoryUse, Reservation};
@@ -32,6 +33,7 @@ struct IndexedBatch {
     bytes: Bytes,
     /// For each table of the batch.
     tables: Vec<Vec<TableIndex>>,
+    emptied: Option<EmptiedTransactions>,
     memory_size: usize,
 }
 
@@ -104,6 +106,17 @@ impl RowIndexCache {
         Some(())
     }
 
+    pub(super) fn emptied(&mut self, batch: &Batch) -> Option<&EmptiedTransactions> {
+        let place = self.place_of(batch)?;
+        let indexed = &mut self.batches[place];
+        Some(indexed.emptied.get_or_insert_with(|| {
+            let emptied = EmptiedTransactions::of(batch);
+            self.memory.grow(emptied.memory_size());
+            indexed.memory_size += emptied.memory_size();
+            emptied
+        }))
+    }
+
     fn place_of(&mut self, batch: &Batch) -> Option<usize> {
         let bytes = Some(batch.bytes()).filter(|it| it.len() <= BATCH_LEN_MAX)?;
         let is_it = |it: &IndexedBatch| std::ptr::eq(&it.bytes[..], &bytes[..]);
@@ -120,6 +133,7 @@ impl RowIndexCache {
         self.batches.push_back(IndexedBatch {
             bytes: bytes.clone(),
             tables: batch.tables().iter().map(|_| Vec::new()).collect(),
+            emptied: None,
             memory_size: bytes.len(),
         });
         Some(self.batches.len() - 1)
@@ -175,6 +189,14 @@ impl Candidates {
 
     pub(super) fn set_covered(&mut self, table: usize, is_covered: bool) {
         self.tables[table] = Some(is_covered);
+    }
+
+    /// The file offset of the first one at or after `offset`.
+    pub(super) fn next(&self, batch: &Batch, offset: u64) -> Option<u64> {
+        let offset_of = |it: &Range<u32>| batch.start() + u64::from(it.start);
+        self.rows
+            .get(self.rows.partition_point(|it| offset_of(it) < offset))
+            .map(offset_of)
     }
 
     /// Those in the events from `first` to `last`, of the tables that it covers.

@@ -17,7 +17,7 @@ use super::{
 use crate::filter::statement::{NameFilter, rows_query_passes};
 
 /// The most bytes that are passed to [`EventSink::originals`] at once.
-const RUN_LEN_MAX: u64 = 16 << 10;
+pub(super) const RUN_LEN_MAX: u64 = 16 << 10;
 /// A default database that no real one can be.
 const UNQUALIFIED: &str = "\0";
 
