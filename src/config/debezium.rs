@@ -121,15 +121,6 @@ pub(super) fn options(
             .transpose()?
             .flatten(),
     };
-    if options.omits_tombstones
-        && options
-            .unwrap
-            .as_ref()
-            .is_some_and(|it| it.deletes == DeleteHandling::Drop)
-    {
-        sink.at("unwrap")
-            .warn("consumers will not learn of deletes");
-    }
     Ok((
         options,
         keys.heartbeat_interval

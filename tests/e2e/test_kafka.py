@@ -1,10 +1,11 @@
 """The Kafka sink against a real broker, read back by Kafka's own consumer."""
 
+# ruff: noqa: F811
+
 import itertools
 import json
 import re
 import shutil
-import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,29 +13,12 @@ import pymysql
 import pytest
 
 from e2e import changes, checking, operating, queues
+from e2e.kafka_node import kafka, topic  # noqa: F401
 from e2e.queues import SHOP, ids, subscription, wait_for_ids
-from harness.kafka import PARTITIONS, PASSWORD, STRANGER, WRITER, Kafka
+from harness.kafka import PARTITIONS, PASSWORD, STRANGER, WRITER
 from harness.matrix import matrix
 from harness.relay import DRIVERS
 from harness.wait import until
-
-
-@pytest.fixture(scope="session")
-def node():
-    node = Kafka()
-    yield node
-    node.close()
-
-
-@pytest.fixture
-def kafka(node):
-    node.start()
-    return node
-
-
-@pytest.fixture
-def topic():
-    return f"t{uuid.uuid4().hex[:8]}"
 
 
 @pytest.fixture
@@ -55,8 +39,8 @@ def insert(source, *numbers):
 
 def test_topics_rebuild_the_tables_after_kills(lab, kafka, sink):
     topics = queues.check_load_with_faults(lab, kafka, sink, PARTITIONS, ".")
-    for topic in topics["debezium-json"]:
-        assert all(record.partition == record.java_partition for record in kafka.read(topic))
+    for name in topics["debezium-json"]:
+        assert all(record.partition == record.java_partition for record in kafka.read(name))
 
 
 @matrix(["canal-json"], form=queues.FORMATS)
@@ -182,9 +166,7 @@ def test_logins(lab, kafka, sink, topic):
     assert not re.search(f"hunter2|{PASSWORD}", relay.log_text())
 
 
-@pytest.mark.full
 def test_tls_and_scram(lab, kafka, sink, topic):
-    """Needs a build with the feature `kafka-tls`, which `tests/run --full` makes."""
     kafka.allow_scram()
     sasl = {"mechanism": "SCRAM-SHA-256", "username": WRITER, "password": PASSWORD}
     untrusting = {"brokers": kafka.tls_address, "properties": {"security.protocol": "SASL_SSL", "sasl": sasl}}

@@ -106,6 +106,13 @@ fn add_converters(file: &File<'_>, sink: &mut Section) {
             .chain(file.text(&format!("value.converter.{name}")))
             .next_back()
     };
+    let keeps_null = match is_avro {
+        true => either("ignore.default.for.nullables").is_some_and(|it| it == "true"),
+        false => either("replace.null.with.default").is_some_and(|it| it == "false"),
+    };
+    if !keeps_null {
+        file.warn("NULL stays null, where Connect's converter writes the column's default");
+    }
     if !is_avro {
         sink.set(
             "schemas",
@@ -180,6 +187,8 @@ fn add_transformations(file: &File<'_>, sink: &mut Section) {
             }
             "ExtractNewRecordState" => {
                 let mut unwrap = copied(&UNWRAP_KEYS);
+                // The warning about the converter covers it.
+                text("replace.null.with.default");
                 // `exact` takes an empty prefix for a missing one.
                 for key in ["add_fields_prefix", "add_headers_prefix"] {
                     if !file

@@ -180,7 +180,7 @@ fn type_text(schema: &ConnectSchema, namespace: &str, defined: &mut Vec<String>)
         [
             (
                 "items",
-                (kind == "array").then(|| type_text(&schema.fields[0].1, namespace, defined)),
+                (kind == "array").then(|| union_text(&schema.fields[0].1, namespace, defined)),
             ),
             ("scale", parameter("scale")),
             ("precision", parameter("connect.decimal.precision")),
@@ -217,17 +217,26 @@ fn type_text(schema: &ConnectSchema, namespace: &str, defined: &mut Vec<String>)
     }
 }
 
+/// The type, in a union with null if it is optional. See [`branches`].
+fn union_text(schema: &ConnectSchema, namespace: &str, defined: &mut Vec<String>) -> String {
+    let own = type_text(schema, namespace, defined);
+    match (schema.is_optional, &schema.default) {
+        (true, None) => format!(r#"["null",{own}]"#),
+        (true, Some(_)) => format!(r#"[{own},"null"]"#),
+        (false, _) => own,
+    }
+}
+
 fn field_text(
     (field, schema): &(String, ConnectSchema),
     namespace: &str,
     defined: &mut Vec<String>,
 ) -> String {
-    let own = type_text(schema, namespace, defined);
-    let (kind, default) = match (schema.is_optional, &schema.default) {
-        (true, None) => (format!(r#"["null",{own}]"#), Some(&Json::Null)),
-        (true, default) => (format!(r#"[{own},"null"]"#), default.as_ref()),
-        (false, default) => (own, default.as_ref().or(schema.avro_default.as_ref())),
-    };
+    let kind = union_text(schema, namespace, defined);
+    let default = schema.default.as_ref().or(match schema.is_optional {
+        true => Some(&Json::Null),
+        false => schema.avro_default.as_ref(),
+    });
     let mut out = format!(r#"{{"name":"{}","type":{kind}"#, name(field));
     put_members(
         &mut out,

@@ -47,7 +47,7 @@ pub(super) fn common(name: &str, fields: &'static str) -> ConnectSchema {
 }
 
 pub(super) fn transaction() -> ConnectSchema {
-    let table = ConnectSchema::structure(plain("data_collection:string event_count:int64"), false);
+    let table = ConnectSchema::structure(plain("data_collection:string event_count:int64"), true);
     let tables = ConnectSchema::array(table.named("event.collection"), true);
     let mut value = common(
         "common.TransactionMetadataValue",

@@ -30,7 +30,7 @@ pub(super) fn default_of(layout: &TableLayout, encoder: &FieldEncoder) -> Option
     };
     let bytes = match (column.default.as_ref()?, codec) {
         (DefaultValue::Now, ColumnCodec::Timestamp(_)) => {
-            return Some("1970-01-01T00:00:00Z".into());
+            return (!column.nullable).then(|| "1970-01-01T00:00:00Z".into());
         }
         (DefaultValue::Now, _) => of_text(EPOCH)?,
         (DefaultValue::Literal(text), _) => of_text(text)?,

@@ -28,7 +28,7 @@ const FIELDS: [(&str, Read); 24] = [
     ("source.connector", |_| "mysql".into()),
     ("source.name", |it| it.prefix.into()),
     ("source.ts_ms", |it| (it.envelope.source.micros / 1000).into()),
-    ("source.snapshot", |it| it.envelope.source.snapshot.unwrap_or("false").into()),
+    ("source.snapshot", |it| it.envelope.source.snapshot.into()),
     ("source.db", |it| it.envelope.table.database.as_str().into()),
     ("source.sequence", |_| ().into()),
     ("source.ts_us", |it| it.envelope.source.micros.into()),

@@ -142,12 +142,7 @@ impl Debezium {
         match change.body {
             ChangeBody::Rows(ref rows) => return self.rows(change, rows, now, records),
             ChangeBody::Commit(_) if !self.transaction.is_empty() => {
-                (self.transaction).write(
-                    change,
-                    true,
-                    (&self.transactions, &self.context_headers),
-                    records,
-                );
+                (self.transaction).write(change, true, &self.transactions, records);
             }
             ChangeBody::Begin => self.forget_transaction(),
             ChangeBody::Commit(_) => {}
@@ -164,8 +159,7 @@ impl Debezium {
             out.push(b'}');
         };
         let value = |out: &mut Vec<u8>| _ = write!(out, r#"{{"ts_ms":{}}}"#, now.nanos / 1_000_000);
-        self.heartbeats
-            .write(records, &self.context_headers, key, value);
+        self.heartbeats.write(records, &[], key, value);
     }
 
     #[inline]
@@ -199,12 +193,7 @@ impl Debezium {
                 self.transaction
                     .add(change, (rows.start, &table.name), count);
             if in_transaction == 0 {
-                (self.transaction).write(
-                    change,
-                    false,
-                    (&self.transactions, &self.context_headers),
-                    records,
-                );
+                (self.transaction).write(change, false, &self.transactions, records);
             }
             order = Some(RecordOrder {
                 id: &self.transaction.id,
@@ -366,26 +355,22 @@ impl<R: Records> RowWriter<'_, R> {
             envelope,
             prefix: &self.options.name,
         };
-        let headers = |is_wanted: fn(&MetadataField) -> bool| {
-            let mut headers = own_headers.to_vec();
+        let add_headers = |headers: &mut Vec<u8>, is_wanted: fn(&MetadataField) -> bool| {
             for field in unwrap.headers.iter().filter(|it| is_wanted(it)) {
                 let text = match field.value(&source) {
                     serde_json::Value::String(text) => Some(text),
                     other => (!other.is_null()).then(|| other.to_string()),
                 };
-                put_header(
-                    &mut headers,
-                    &field.name,
-                    text.as_deref().map(str::as_bytes),
-                );
+                put_header(headers, &field.name, text.as_deref().map(str::as_bytes));
             }
-            headers
         };
+        let mut headers = own_headers.to_vec();
+        add_headers(&mut headers, |_| true);
         let deletes = (envelope.operation == Operation::Delete).then_some(unwrap.deletes);
         match deletes {
             Some(DeleteHandling::Drop) => return Ok(()),
             Some(DeleteHandling::Tombstone) => {
-                return self.write_tombstone(envelope, row, &headers(|_| true));
+                return self.write_tombstone(envelope, row, &headers);
             }
             _ => {}
         }
@@ -393,12 +378,14 @@ impl<R: Records> RowWriter<'_, R> {
             .put_key(self.records.key(&self.table.topic, row), envelope)?;
         self.table
             .put_unwrapped(self.records.value(), unwrap, &source)?;
-        self.records.end(Headers(&headers(|_| true)));
-        match deletes == Some(DeleteHandling::RewriteWithTombstone)
+        self.records.end(Headers(&headers));
+        if deletes == Some(DeleteHandling::RewriteWithTombstone)
             && !self.options.debezium.omits_tombstones
         {
-            true => self.write_tombstone(envelope, row, &headers(MetadataField::is_operation)),
-            false => Ok(()),
+            // Debezium's tombstone has the delete's headers, and then the operation once more.
+            add_headers(&mut headers, MetadataField::is_operation);
+            self.write_tombstone(envelope, row, &headers)?;
         }
+        Ok(())
     }
 }

@@ -152,7 +152,8 @@ impl TableEncoder {
         key_schemas.extend(key_field.map(|it| ConnectSchema::of("string", false).field(&it.0)));
         schemas.extend(added);
         let namespace = &route.namespace;
-        let row = connect::record(schemas, format!("{namespace}.Value"), true);
+        let is_enveloped = options.unwrap.is_none();
+        let row = connect::record(schemas, format!("{namespace}.Value"), is_enveloped);
         Ok(Self {
             key_field: Fragment::build(|out| match (key_field, options.key_converter) {
                 (None, _) => {}

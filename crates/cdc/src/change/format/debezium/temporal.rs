@@ -34,13 +34,32 @@ pub(super) fn adaptive((date, time): (Date, Time)) -> Option<i64> {
     })
 }
 
-pub(super) fn convert(value: Value<'_>, mode: TimePrecisionMode) -> Result<Temporal, DecodeError> {
-    let (date, time) = match value {
+fn parts(value: Value<'_>) -> (Option<Date>, Option<Time>) {
+    match value {
         Value::Date(date) => (Some(date), None),
         Value::Time(time) => (None, Some(time)),
         Value::Datetime(date, time) => (Some(date), Some(time)),
         _ => (None, None),
-    };
+    }
+}
+
+/// As Connect prints its own types in a header: in milliseconds, and midnight as only the date.
+pub(super) fn put_in_header(out: &mut Vec<u8>, value: Value<'_>) {
+    let (date, time) = parts(value);
+    if date.is_some_and(|it| it.epoch_day().is_none()) {
+        return out.extend_from_slice(b"null");
+    }
+    date.inspect(|&it| text::put_date(out, it));
+    if let Some(mut time) = time.filter(|it| date.is_none() || it.total_micros() >= 1000) {
+        out.extend(date.map(|_| b'T'));
+        time.fraction.digits = 3;
+        text::put_time(out, time);
+        out.push(b'Z');
+    }
+}
+
+pub(super) fn convert(value: Value<'_>, mode: TimePrecisionMode) -> Result<Temporal, DecodeError> {
+    let (date, time) = parts(value);
     let Some(day) = date.map_or(Some(0), Date::epoch_day) else {
         return Ok(Temporal::Null);
     };

@@ -70,7 +70,7 @@ impl TransactionCounts {
         &self,
         change: &Change<'_>,
         is_end: bool,
-        (topic, headers): (&FixedTopic, &[u8]),
+        topic: &FixedTopic,
         records: &mut impl Records,
     ) {
         let key = |out: &mut Vec<u8>| {
@@ -98,6 +98,6 @@ impl TransactionCounts {
             }
             _ = write!(out, r#","ts_ms":{}}}"#, commit_micros(change) / 1000);
         };
-        topic.write(records, headers, key, value);
+        topic.write(records, &[], key, value);
     }
 }

@@ -133,20 +133,25 @@ impl FieldEncoder {
         Ok(())
     }
 
-    /// The same in a header, where Connect writes a decimal as a number.
+    /// The same in a header, where Connect writes its own decimals and times as bare text.
     pub(super) fn put_in_header(
         &self,
         out: &mut Vec<u8>,
         cell: Cell<'_>,
     ) -> Result<(), DecodeError> {
-        let (Cell::Bytes(bytes), ValueForm::Decimal(DecimalMode::Precise)) = (cell, self.form)
+        let (
+            Cell::Bytes(bytes),
+            ValueForm::Decimal(DecimalMode::Precise)
+            | ValueForm::Temporal(TimePrecisionMode::Connect),
+        ) = (cell, self.form)
         else {
             return out.writing(|out| self.put(out, cell));
         };
         self.name.put(out);
         match self.field.codec.decode(bytes)? {
             Value::Decimal(decimal) => text::put_decimal(out, &decimal),
-            _ => text::put_u64(out, little_endian(bytes)),
+            Value::UInt(number) => text::put_u64(out, number),
+            other => temporal::put_in_header(out, other),
         }
         out.push(b',');
         Ok(())
