@@ -2,6 +2,7 @@
 
 use std::collections::hash_map;
 use std::path::PathBuf;
+use std::pin::Pin;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -41,10 +42,11 @@ pub(crate) struct Pulsar {
     soft_len_max: usize,
 }
 
-/// Gives a request a time limit, and its error the server's address.
+/// Gives a request a time limit, and its error the server's address. The client's futures are so
+/// large that their copies would overflow the stack unless they are boxed.
 async fn request<T>(
     url: &str,
-    work: impl Future<Output = Result<T, pulsar::Error>>,
+    work: Pin<Box<impl Future<Output = Result<T, pulsar::Error>>>>,
 ) -> Result<T, String> {
     match timeout(RESPONSE_TIME_MAX, work).await {
         Ok(outcome) => outcome.map_err(|it| {
@@ -102,28 +104,28 @@ impl Pulsar {
                         .with_topic(place.key())
                         .with_options(options)
                         .build();
-                    place.insert((request(&url, building).await?, 0))
+                    place.insert((request(&url, Box::pin(building)).await?, 0))
                 }
             };
             if *unsent_len > 0 && *unsent_len + message.len() > self.soft_len_max {
-                request(&url, producer.send_batch()).await?;
+                request(&url, Box::pin(producer.send_batch())).await?;
                 *unsent_len = 0;
             }
             *unsent_len += message.len();
             receipts.push(
                 request(
                     &url,
-                    producer.send_non_blocking(convert(message, partition)),
+                    Box::pin(producer.send_non_blocking(convert(message, partition))),
                 )
                 .await?,
             );
         }
         for (producer, unsent_len) in self.producers.values_mut().filter(|it| it.1 > 0) {
             *unsent_len = 0;
-            request(&url, producer.send_batch()).await?;
+            request(&url, Box::pin(producer.send_batch())).await?;
         }
         for receipt in receipts {
-            request(&url, receipt).await?;
+            request(&url, Box::pin(receipt)).await?;
         }
         Ok(())
     }
@@ -187,7 +189,7 @@ impl Broker for Pulsar {
             })?;
         }
         self.client = Some(
-            request(url, builder.build())
+            request(url, Box::pin(builder.build()))
                 .await
                 .map_err(SinkError::Transient)?,
         );
@@ -199,7 +201,7 @@ impl Broker for Pulsar {
         let counting = self
             .client()
             .lookup_partitioned_topic_number(self.full_name(topic));
-        let count = request(&self.settings.url, counting)
+        let count = request(&self.settings.url, Box::pin(counting))
             .await
             .map_err(SinkError::Blocked)?;
         self.partition_counts.insert(topic.to_owned(), count);
