@@ -1,11 +1,12 @@
 # docs/getting-started.md says how to run the image.
+# This image has OpenSSL's headers and pkg-config, which Kafka's TLS needs.
 FROM rust:1.95-bookworm AS build
 WORKDIR /source
 COPY Cargo.toml Cargo.lock README.md ./
 COPY benches benches
 COPY crates crates
 COPY src src
-RUN cargo install --locked --features kafka-tls --path . --root /usr/local
+RUN cargo install --locked --path . --root /usr/local
 
 FROM debian:bookworm-slim
 RUN apt-get update \

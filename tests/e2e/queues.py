@@ -1,15 +1,20 @@
 """What the tests of message queues share: a load with faults, and replaying topics."""
 
 import base64
+import contextlib
 import functools
 import json
+import tomllib
 from collections import defaultdict
 from typing import NamedTuple
 
-from e2e import changes
-from harness import java, process, tools
+from e2e import changes, operating, snapshots
+from e2e.checking import relay_of
+from e2e.cluster import Cluster
+from harness import java, ports, process, tools
 from harness.relay import binary
 from harness.wait import until
+from harness.zookeeper import ZooKeeper
 
 FORMATS = ("canal-json", "canal-protobuf", "debezium-json")
 BENCH = {"tables": 2, "table_size": 200}
@@ -89,7 +94,7 @@ def ids(found):
     return [change.row["id"] for change in found]
 
 
-def check_load_with_faults(lab, broker, sink, partitions, separator):
+def check_load_with_faults(lab, broker, sink, partitions, separator, keys_for=lambda _topic: {}):
     """Kills the relay and then the broker under sysbench. Replaying each format must rebuild the tables."""
     source = lab.server()
     source.set_global(max_binlog_size=256 << 10)
@@ -98,6 +103,7 @@ def check_load_with_faults(lab, broker, sink, partitions, separator):
     prefix = sink["topic"]
     spread = {"partition_hash": r".*\..*:$pk$", "partitions": partitions}
     sinks = {form: {**sink, "topic": f"{prefix}-{form}", "format": form} for form in FORMATS}
+    sinks = {form: it | keys_for(it["topic"]) for form, it in sinks.items()}
     topics = {form: [it["topic"]] for form, it in sinks.items()}
     topics["debezium-json"] = [separator.join([f"{prefix}-debezium-json", "bench", it]) for it in BENCH_TABLES]
     subscriptions = {form: subscription(it | (spread if "canal" in form else {})) for form, it in sinks.items()}
@@ -181,3 +187,59 @@ def check_size_limit(lab, broker, sink, form):
     found = wait_for_ids(broker, topic, 102, form)
     relay.wait_for_log(rf"skipped the row of shop\.orders with id=101 at {place}.*\(1 skipped so far\)")
     assert list(dict.fromkeys(ids(found))) == [*map(str, range(101)), "102"]
+
+
+def check_masked_snapshot(lab, broker, sink):
+    source = snapshots.shop(lab, 3000)
+    copy = {**snapshots.INITIAL, "masks": {"shop.t": {"b": "text:hidden"}}, "sink": sink}
+    relay = lab.relay(source, {"copy": copy}, start="latest")
+    snapshots.wait_until_done(relay)
+    source.sql("USE shop; UPDATE t SET a = 0 WHERE id <= 50; DELETE FROM t WHERE id > 2950")
+    found = until(lambda: len(it := changes_in("canal-json", broker.read(sink["topic"]))) >= 3100 and it, "the rows")
+    assert len(found) == 3100
+    rows = source.sql("SELECT id, a, 'hidden' FROM shop.t")
+    assert _replay(found) == {("t", str(row[0])): list(map(str, row)) for row in rows}
+
+
+def check_takeover(lab, broker, sink):
+    """Kills the leader under sysbench. Replaying the topic must rebuild the tables."""
+    source, topic = lab.server(), sink["topic"]
+    source.sql("CREATE DATABASE bench")
+    process.run(tools.sysbench(source.root, "bench", "prepare", **BENCH))
+    with (
+        contextlib.closing(ZooKeeper()) as zookeeper,
+        Cluster(lab, zookeeper, source, {"s": subscription(sink)}, start="earliest") as cluster,
+    ):
+        leader = cluster.add()
+        cluster.wait_until_leading(leader)
+        standby = cluster.add()
+        load = lab.spawn(tools.sysbench(source.root, "bench", "run", rate=25, time=0, **BENCH), "sysbench")
+        until(lambda: len(broker.read(topic)) > 100, "the load's messages")
+        leader.kill()
+        cluster.wait_until_leading(standby)
+        load.kill()
+        source.sql(";".join(f"UPDATE bench.{table} SET pad = '{_END}' WHERE id <= 30" for table in BENCH_TABLES))
+        found = changes_in("canal-json", until(lambda: _read_to_end(broker, [topic]), "the last rows"))
+    logged = [Change(0, *row) for message in changes.flat(*source.binlogs()) for row in _of_flat(message)]
+    assert _histories(found) == _histories(logged)
+    assert _replay(found) == _selected(source)
+
+
+def imported_sink(lab, settings):
+    """The sink that `binrelay import-canal` makes of these lines of canal.properties."""
+    directory = lab.directory / "conf"
+    (directory / "a").mkdir(parents=True)
+    (directory / "canal.properties").write_text(f"canal.destinations = a\n{settings}")
+    instance = f"canal.instance.master.address={ports.HOST}:{ports.reserve()}\ncanal.instance.dbUsername=u\n"
+    (directory / "a/instance.properties").write_text(instance)
+    return tomllib.loads(process.run([binary(), "import-canal", directory]))["subscription"]["a"]["sink"]
+
+
+def check_mistakes(lab, sink, mistakes):
+    """Each is some keys to change, and the remedy that the error must name. No error may quote "hunter2"."""
+    for keys, remedy in mistakes:
+        relay = relay_of(lab, f"mysql://repl:x@{ports.HOST}:{ports.reserve()}", {"s": subscription(sink | keys)})
+        relay.write_config()
+        error = operating.refusal(relay, "run")
+        assert remedy in error
+        assert "hunter2" not in error

@@ -6,11 +6,25 @@ import shlex
 import signal
 import sys
 
-from harness import hbase, java, kafka, monitoring, mysqld, opensearch, postgres, programs, rocketmq
+from harness import (
+    hbase,
+    java,
+    kafka,
+    monitoring,
+    mysqld,
+    opensearch,
+    postgres,
+    programs,
+    pulsar,
+    rabbitmq,
+    redis,
+    rocketmq,
+    schema_registry,
+)
 from harness.lab import Lab
 
 
-def install() -> None:
+def install(*, full: bool) -> None:
     for version in programs.VERSIONS:
         mysqld.template(version)
     programs.mariadb_plugins()
@@ -24,6 +38,11 @@ def install() -> None:
     java.canal_client()
     java.canal_parser()
     java.debezium()
+    redis.program("redis-server")
+    rabbitmq.prefix()
+    schema_registry.jars()
+    if full:
+        pulsar.jars()
 
 
 def serve(version: str, gtids: bool, options: list[str]) -> None:
@@ -44,7 +63,9 @@ def serve(version: str, gtids: bool, options: list[str]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="tests/python -m harness", allow_abbrev=False)
     commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("install", help="install every server and tool in the cache")
+    installer = commands.add_parser("install", help="install every server and tool in the cache")
+    installer.add_argument("--full", action="store_true", help="also Pulsar")
+    commands.add_parser("protoc", help="print the path of protoc, after installing it if necessary")
     server = commands.add_parser("server", help="run a throw-away server; unknown options go to it", allow_abbrev=False)
     server.add_argument("version", choices=programs.VERSIONS)
     server.add_argument("--no-gtids", action="store_true")
@@ -52,8 +73,10 @@ def main() -> None:
     try:
         if arguments.command == "server":
             serve(arguments.version, not arguments.no_gtids, options)
+        elif arguments.command == "protoc":
+            print(pulsar.protoc())
         else:
-            install()
+            install(full=arguments.full)
     except RuntimeError as error:
         sys.exit(str(error))
 

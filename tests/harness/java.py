@@ -14,7 +14,11 @@ from harness.process import Command
 SOURCES = Path(__file__).with_name("jvm")
 
 _OLDEST_JDK = 17
-_COPY_DEPENDENCIES = "org.apache.maven.plugins:maven-dependency-plugin:3.6.1:copy-dependencies"
+COPY_DEPENDENCIES = "org.apache.maven.plugins:maven-dependency-plugin:3.6.1:copy-dependencies"
+# Some POMs name other repositories, which Maven would ask too.
+_CENTRAL_ONLY = """<settings><mirrors>
+  <mirror><id>none</id><mirrorOf>*,!central</mirrorOf><url>file:///nonexistent</url></mirror>
+</mirrors></settings>"""
 
 # Tests start many short-lived JVMs side by side, so a quick, cheap start matters more than peak speed.
 FRUGAL = ("-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-XX:-UsePerfData")
@@ -22,16 +26,26 @@ FRUGAL = ("-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-XX:-UsePerfData")
 
 def libraries(name: str, artifacts: Sequence[str]) -> Path:
     """The directory of the jars of `artifacts`, each "group:artifact:version", and of all that they need."""
-    pom = _pom(artifacts)
+    return libraries_of(name, _pom(artifacts))
+
+
+def libraries_of(name: str, pom: str) -> Path:
+    """The directory of the jars that a POM needs."""
 
     def build(directory: Path) -> None:
-        (directory / "pom.xml").write_text(pom)
-        options = ["--batch-mode", "--quiet", f"-Dmaven.repo.local={cache.root() / 'maven-downloads'}"]
-        goal = [_COPY_DEPENDENCIES, "-DincludeScope=runtime", f"-DoutputDirectory={directory / 'jars'}"]
-        environment = ["env", f"JAVA_HOME={_home()}", f"MAVEN_OPTS={' '.join(FRUGAL)}"]
-        process.run([*environment, _maven(), *options, "--file", directory / "pom.xml", *goal], timeout=1800)
+        maven(directory, pom, COPY_DEPENDENCIES, "-DincludeScope=runtime", f"-DoutputDirectory={directory / 'jars'}")
 
-    return cache.entry(f"{name}-{_digest(pom)}", build) / "jars"
+    return cache.entry(f"{name}-{digest(pom)}", build) / "jars"
+
+
+def maven(directory: Path, pom: str, *arguments: str) -> None:
+    """Runs Maven in `directory` on `pom`."""
+    (directory / "pom.xml").write_text(pom)
+    (directory / "settings.xml").write_text(_CENTRAL_ONLY)
+    environment = ["env", f"JAVA_HOME={_home()}", f"MAVEN_OPTS={' '.join(FRUGAL)}"]
+    options = ["--batch-mode", "--quiet", f"-Dmaven.repo.local={cache.root() / 'maven-downloads'}"]
+    files = [f"--file={directory / 'pom.xml'}", f"--global-settings={directory / 'settings.xml'}"]
+    process.run([*environment, _maven(), *options, *files, *arguments], timeout=1800)
 
 
 def canal_client() -> Path:
@@ -60,7 +74,7 @@ def compiled(source: Path, jars: Path) -> Path:
         options = [*(f"-J{option}" for option in FRUGAL), "-proc:none", "-encoding", "UTF-8"]
         process.run([_home() / "bin/javac", *options, "-cp", jars / "*", "-d", directory, source])
 
-    return cache.entry(f"classes-{source.stem}-{_digest(source.read_text() + str(jars))}", build)
+    return cache.entry(f"classes-{source.stem}-{digest(source.read_text() + str(jars))}", build)
 
 
 def command(
@@ -106,5 +120,5 @@ def _pom(artifacts: Sequence[str]) -> str:
     )
 
 
-def _digest(text: str) -> str:
+def digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:8]

@@ -9,7 +9,7 @@ import urllib.request
 from pathlib import Path
 from typing import NamedTuple
 
-from harness import cache, java, ports, process, seccomp
+from harness import debian, java, ports, process, seccomp
 from harness.process import Process
 from harness.wait import DEADLINE, until
 
@@ -34,10 +34,6 @@ _POM = f"""<project>
     <dependency><groupId>org.slf4j</groupId><artifactId>slf4j-simple</artifactId></dependency>
   </dependencies>
 </project>"""
-# Its POMs name other repositories, which Maven would ask too.
-_CENTRAL_ONLY = """<settings><mirrors>
-  <mirror><id>none</id><mirrorOf>*,!central</mirrorOf><url>file:///nonexistent</url></mirror>
-</mirrors></settings>"""
 
 
 class Message(NamedTuple):
@@ -49,16 +45,14 @@ class Message(NamedTuple):
 
 
 def jars() -> Path:
-    def build(directory: Path) -> None:
-        (directory / "pom.xml").write_text(_POM)
-        (directory / "settings.xml").write_text(_CENTRAL_ONLY)
-        environment = ["env", f"JAVA_HOME={java._home()}", f"MAVEN_OPTS={' '.join(java.FRUGAL)}"]
-        options = ["--batch-mode", "--quiet", f"-Dmaven.repo.local={cache.root() / 'maven-downloads'}"]
-        files = [f"--file={directory / 'pom.xml'}", f"--global-settings={directory / 'settings.xml'}"]
-        goal = [java._COPY_DEPENDENCIES, "-DincludeScope=runtime", f"-DoutputDirectory={directory / 'jars'}"]
-        process.run([*environment, java._maven(), *options, *files, *goal], timeout=1800)
+    return java.libraries_of("pulsar", _POM)
 
-    return cache.entry(f"pulsar-{java._digest(_POM)}", build) / "jars"
+
+def protoc() -> Path:
+    """The Protocol Buffers compiler, which a build with the Pulsar sink needs."""
+    return Path(
+        shutil.which("protoc") or debian.unpack("protoc", ["protobuf-compiler", "libprotobuf-dev"]) / "bin/protoc"
+    )
 
 
 class Pulsar:

@@ -6,7 +6,7 @@ import urllib.request
 import zipfile
 from pathlib import Path
 
-from harness import cache, java, ports, process, seccomp
+from harness import cache, java, ports, seccomp
 from harness.process import Process
 from harness.wait import DEADLINE, until
 
@@ -34,31 +34,20 @@ _POM = f"""<project>
     </dependency>
   </dependencies>
 </project>"""
-# Its POMs name other repositories, which Maven would ask too.
-_CENTRAL_ONLY = """<settings><mirrors>
-  <mirror><id>none</id><mirrorOf>*,!central</mirrorOf><url>file:///nonexistent</url></mirror>
-</mirrors></settings>"""
 
 
 def jars() -> Path:
     """It is published as a plain jar, which Quarkus has to make into a program."""
 
     def build(directory: Path) -> None:
-        (directory / "pom.xml").write_text(_POM)
-        (directory / "settings.xml").write_text(_CENTRAL_ONLY)
-        downloads = cache.root() / "maven-downloads"
-        environment = ["env", f"JAVA_HOME={java._home()}", f"MAVEN_OPTS={' '.join(java.FRUGAL)}"]
-        options = ["--batch-mode", "--quiet", f"-Dmaven.repo.local={downloads}"]
-        files = [f"--file={directory / 'pom.xml'}", f"--global-settings={directory / 'settings.xml'}"]
-        maven: process.Command = [*environment, java._maven(), *options, *files]
-        process.run([*maven, java._COPY_DEPENDENCIES, "-DincludeArtifactIds=apicurio-registry-app"], timeout=1800)
+        java.maven(directory, _POM, java.COPY_DEPENDENCIES, "-DincludeArtifactIds=apicurio-registry-app")
         with zipfile.ZipFile(directory / f"target/dependency/apicurio-registry-app-{VERSION}.jar") as app:
             app.extract("application.properties", directory / "target/classes")
         index = "-Dquarkus.index-dependency.app"
         beans = [f"{index}.group-id=io.apicurio", f"{index}.artifact-id=apicurio-registry-app"]
-        process.run([*maven, *beans, _QUARKUS_BUILD], timeout=1800)
+        java.maven(directory, _POM, *beans, _QUARKUS_BUILD)
 
-    return cache.entry(f"apicurio-{java._digest(_POM)}", build) / "target"
+    return cache.entry(f"apicurio-{java.digest(_POM)}", build) / "target"
 
 
 class SchemaRegistry:
