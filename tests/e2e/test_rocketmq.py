@@ -202,12 +202,15 @@ def test_a_reload_takes_up_new_queues_unless_a_broker_is_unreachable(lab, rocket
 def test_a_message_for_a_compacted_topic_is_not_taken_for_a_large_one(lab, rocket, topic):
     rocket.create(topic, compacted=True)
     sink = sink_to(rocket, topic, on_oversized_row="skip")
-    relay = lab.relay(shop(lab, 1), rows_only(sink))
+    source = shop(lab)
+    for number in (1, 2, 3):
+        insert(source, number)
+    relay = lab.relay(source, rows_only(sink))
     relay.wait_for_log("key is missing .code 13.; .*not compacted; retrying|skipped")
     assert "skipped" not in relay.log_text()
     sink["topic"] = f"{topic}-plain"
     relay.restart()
-    assert ids(wait_for_ids(rocket, sink["topic"], 1)) == ["1"]
+    assert ids(wait_for_ids(rocket, sink["topic"], 3)) == ["1", "2", "3"]
 
 
 def test_messages_that_only_the_master_has_are_not_sent_over_and_over(lab, rocket, topic):

@@ -16,7 +16,7 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use cdc::change::format::MessageMeta;
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use tokio::sync::watch;
 
 pub(super) use self::check::check;
@@ -49,6 +49,9 @@ pub(super) struct RocketMq {
     route_cache: RouteCache,
     /// Keyed by topic name, without the namespace.
     queues: HashMap<String, Rc<[MessageQueue]>>,
+    /// The topics that have taken a single message. Only those get batches, since a compacted topic
+    /// rejects a message without a key, but accepts a batch of them and never delivers it.
+    tested_topics: HashSet<String>,
     /// Keyed by broker name. Each has the time of its last use.
     connections: HashMap<Rc<str>, (RemotingConnection, Instant)>,
     /// The encoded properties, which are the same for every message.
@@ -79,6 +82,7 @@ impl RocketMq {
             settings,
             route_cache: RouteCache::default(),
             queues: HashMap::default(),
+            tested_topics: HashSet::default(),
             connections: HashMap::default(),
             properties: tag.unwrap_or_default(),
             soft_len_max: 0,
@@ -107,9 +111,10 @@ impl RocketMq {
         let mut body = Vec::new();
         let mut count = 0;
         let room = (self.soft_len_max).saturating_sub(Message::OVERHEAD + self.properties.len());
+        let takes_batches = self.tested_topics.contains(topic);
         while bodies
             .get(count)
-            .is_some_and(|next| body.len() + next.len() <= room)
+            .is_some_and(|next| takes_batches && body.len() + next.len() <= room)
         {
             frame::put_batched(&mut body, bodies[count], &self.properties);
             count += 1;
@@ -173,6 +178,9 @@ impl RocketMq {
                 match send_result(response, topic, request.body.len())? {
                     Durability::Durable => _ = self.unreplicated.remove(broker),
                     Durability::MasterOnly(cause) => self.on_unreplicated(broker, &cause)?,
+                }
+                if !self.tested_topics.contains(*topic) {
+                    self.tested_topics.insert((*topic).to_owned());
                 }
             }
             by_queue.retain(|(_, bodies)| !bodies.is_empty());
@@ -299,5 +307,6 @@ impl Broker for RocketMq {
     fn close(&mut self) {
         self.connections.clear();
         self.queues.clear();
+        self.tested_topics.clear();
     }
 }
