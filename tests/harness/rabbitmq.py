@@ -1,7 +1,6 @@
 """A real RabbitMQ broker, and pika to set it up and read it."""
 
 import contextlib
-import itertools
 import os
 import shutil
 import tempfile
@@ -15,7 +14,7 @@ from pika.adapters.blocking_connection import BlockingChannel
 
 from harness import certificate, conda, ports, seccomp
 from harness.process import Command, Process
-from harness.wait import DEADLINE, until
+from harness.wait import until
 
 VERSION = "4.2.5"
 
@@ -98,15 +97,16 @@ class RabbitMq:
         delivered = self._delivered.setdefault(queue, [])
         with self._channel() as channel:
             waiting = channel.queue_declare(queue, passive=True).method.message_count
-            deliveries: Iterator[Any] = channel.consume(queue, inactivity_timeout=DEADLINE)
-            for delivery, properties, body in itertools.islice(deliveries, waiting):
+            # One at a time: a consumer would be sent more, and a quorum queue reorders what it gets back.
+            for _ in range(waiting or 0):
+                taken: Any = channel.basic_get(queue, auto_ack=True)
+                delivery, properties, body = taken
                 if not delivery:
-                    raise TimeoutError(f"waited {DEADLINE:g} s for a message of {queue}")
+                    break
                 headers, is_persistent = properties.headers or {}, properties.delivery_mode == _PERSISTENT
                 delivered.append(
                     Message(0, delivery.routing_key, body, headers, properties.content_type, is_persistent)
                 )
-                channel.basic_ack(delivery.delivery_tag)
         return list(delivered)
 
     @contextlib.contextmanager
