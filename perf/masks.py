@@ -47,7 +47,8 @@ def measure(rounds: int) -> Iterator[Comparison]:
 def _compare(load: str, relay: Relay, rounds: int) -> list[Comparison]:
     def cost(*names: str) -> tuple[float, int]:
         logins: list[Endpoint] = [relay.endpoint(it) for it in names]
-        repeats, received = REPEATS if len(names) == 1 else 1, []
+        repeats = REPEATS if len(names) == 1 else 1
+        received: list[int] = []
         cpu = usage.cpu_during(
             relay.process.pid,
             lambda: received.extend(dump.drain_all(dump.request_all(logins)) for _ in range(repeats)),

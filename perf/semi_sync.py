@@ -23,7 +23,7 @@ def measure(rounds: int) -> Iterator[Comparison]:
     with Lab() as lab:
         source, replica = lab.server(), lab.idle_replica(lab.server(options={"sync-relay-log": 1}, syncs=True))
         source.sql("CREATE DATABASE bench")
-        process.run(tools.sysbench(source.root, "bench", "prepare", **TABLES))
+        process.run(tools.sysbench(source.root, "bench", "prepare", "oltp_write_only", **TABLES))
         semi_sync.enable(source)
         semi_sync.enable_on_replica(replica.server)
         for _ in range(rounds):

@@ -34,11 +34,11 @@ pub(super) fn start(level: Level, format: LogFormat) {
         .with_max_level(chosen.unwrap_or(level))
         .with_target(false)
         .fmt_fields(one_line);
-    // The client logs each attempt to reconnect. The cluster's thread reports the outcome, once.
-    let targets = Targets::new().with_default(Level::TRACE).with_target(
-        "zookeeper_client",
-        chosen.map_or(LevelFilter::OFF, LevelFilter::from),
-    );
+    // These clients log each attempt to reconnect. Their callers report the outcome, once.
+    let clients_level = chosen.map_or(LevelFilter::OFF, LevelFilter::from);
+    let targets = Targets::new()
+        .with_default(Level::TRACE)
+        .with_targets(["lapin", "zookeeper_client"].map(|it| (it, clients_level)));
     match format {
         LogFormat::Text => builder.finish().with(targets).init(),
         LogFormat::Json => {

@@ -56,7 +56,9 @@ class Cluster(contextlib.AbstractContextManager):
         until(lambda: led_by(relay) == relay.config["subscription"].keys(), f"{relay} to lead everything")
 
     def cause(self, fault, relay):
-        {"kill": relay.kill, "freeze": lambda: _signal(relay, signal.SIGSTOP), "partition": self.links[relay].cut}[fault]()
+        {"kill": relay.kill, "freeze": lambda: _signal(relay, signal.SIGSTOP), "partition": self.links[relay].cut}[
+            fault
+        ]()
 
     def mend(self, fault, relay):
         logged = len(relay.log_text())

@@ -38,13 +38,15 @@ def create(source):
     source.sql(f"""
         CREATE DATABASE shop CHARACTER SET utf8mb4; USE shop;
         CREATE TABLE users (
-            id INT PRIMARY KEY, tenant_id INT, state VARCHAR(10), email VARCHAR(80) UNIQUE, phone VARCHAR(30), card CHAR(30),
+            id INT PRIMARY KEY, tenant_id INT, state VARCHAR(10), email VARCHAR(80) UNIQUE,
+            phone VARCHAR(30), card CHAR(30),
             name VARCHAR(40) CHARACTER SET latin1 NOT NULL, ssn VARCHAR(30), profile JSON, prefs JSON, note TEXT,
             shout VARCHAR(80) AS (UPPER(email)) STORED, whisper VARCHAR(80) AS (LOWER(email)) VIRTUAL
         );
         CREATE TABLE visits (tenant_id INT, place VARCHAR(200) {compressed} CHARACTER SET utf16, user_id INT);
         CREATE TABLE contacts (
-            id INT PRIMARY KEY, email VARCHAR(255) CHARACTER SET latin1, born DATE, ssn VARCHAR(30), profile JSON, prefs JSON
+            id INT PRIMARY KEY, email VARCHAR(255) CHARACTER SET latin1, born DATE, ssn VARCHAR(30),
+            profile JSON, prefs JSON
         );
         CREATE TABLE totals (id INT PRIMARY KEY, n INT); INSERT INTO totals VALUES (1, 0);
         CREATE TRIGGER visited AFTER UPDATE ON users FOR EACH ROW BEGIN
@@ -64,7 +66,8 @@ def user(number, tenant=7, state="'live'"):
 
 def expected(source):
     users = (
-        f"id, tenant_id, state, {hashed('email')}, NULL, RIGHT(card, 4), 'hiddén', NULL, IF(profile IS NULL, NULL, '{{}}'), "
+        f"id, tenant_id, state, {hashed('email')}, NULL, RIGHT(card, 4), 'hiddén', NULL, "
+        f"IF(profile IS NULL, NULL, '{{}}'), "
         "prefs, note"
     )
     contacts = f"id, {hashed('email')}, IF(born IS NULL, NULL, '2000-01-01'), NULL, NULL, prefs"
@@ -122,7 +125,7 @@ class Writer(threading.Thread):
                 while not self._ended.wait(0.01):
                     execute(session, self._step())
                     self.count += 1
-        except Exception as error:  # noqa: BLE001
+        except Exception as error:
             self._error = error
 
     def _step(self):
@@ -133,8 +136,10 @@ class Writer(threading.Thread):
             settings += f", binlog_row_value_options = '{dice.choice(['', 'PARTIAL_JSON'])}'"
         some, state = f"id % 5 = {dice.randrange(5)}", dice.choice(["'live'", "'live'", "'DRAFT'", "NULL"])
         note = f"note = IF({PASSES}, 'open', 'classified')"
-        edits = f"profile = JSON_SET(profile, '$.a', 'Classified', '$.n', {number}), prefs = JSON_SET(prefs, '$.n', {number})"
-        contact = f"""({number}, 'é{number}@classified', '1970-02-03', 'classified', '{{"a": "classified"}}', '{{"n": 1000}}')"""
+        edits = f"profile = JSON_SET(profile, '$.a', 'Classified', '$.n', {number})"
+        edits += f", prefs = JSON_SET(prefs, '$.n', {number})"
+        documents = """'{"a": "classified"}', '{"n": 1000}'"""
+        contact = f"({number}, 'é{number}@classified', '1970-02-03', 'classified', {documents})"
         on_contacts = [
             f"INSERT INTO contacts (id, email, born, ssn, profile, prefs) VALUES {contact}",
             f"UPDATE contacts SET {edits} WHERE {some}",
@@ -150,7 +155,8 @@ class Writer(threading.Thread):
             f"UPDATE users SET tenant_id = 7 + (id + {number}) % 3 DIV 2, {edits}, {note} WHERE {some} LIMIT 12",
             f"UPDATE users SET state = {state}, {note} WHERE {some} LIMIT 4",
             f"UPDATE users SET email = CONCAT('classified', id, '.', {number}) WHERE {some} LIMIT 2",
-            f"UPDATE visits, contacts SET tenant_id = 15 - tenant_id, contacts.ssn = 'classified' WHERE user_id = id AND {some}",
+            f"UPDATE visits, contacts SET tenant_id = 15 - tenant_id, contacts.ssn = 'classified' "
+            f"WHERE user_id = id AND {some}",
             "UPDATE totals SET n = n + (SELECT COUNT(*) FROM shop.users WHERE name = 'classified')",
             f"DELETE FROM users WHERE {some} LIMIT 1",
             f"DELETE FROM visits WHERE user_{some}",

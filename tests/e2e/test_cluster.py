@@ -67,7 +67,9 @@ def test_leaders_spread_and_a_rolling_restart_repeats_nothing(lab, zookeeper):
             for relay, other in (relays, reversed(relays)):
                 until(lambda it=relay: operating.status(it)["health"]["ok"], "a healthy relay")
                 (standby,) = until(
-                    lambda it=relay: [s for s in operating.status(it)["subscriptions"] if s.get("is_standby") and "leader" in s],
+                    lambda it=relay: [
+                        s for s in operating.status(it)["subscriptions"] if s.get("is_standby") and "leader" in s
+                    ],
                     "the leader's name",
                 )
                 assert (standby["state"], standby["leader"]["relay"]) == ("standby", other.config["listen"]["canal"])
@@ -226,7 +228,14 @@ def test_import_reads_canals_cursors_from_zookeeper(lab, zookeeper):
     source.sql(LEDGER)
     insert(source, [1, 2])
     commit = next(it for it in events.read(*source.binlogs()) if it.type == events.Type.XID)
-    arguments = [zookeeper.address, name, r"shop\..*", str(source.port), "binlog.000001", str(commit.log_pos - len(commit.raw))]
+    arguments = [
+        zookeeper.address,
+        name,
+        r"shop\..*",
+        str(source.port),
+        "binlog.000001",
+        str(commit.log_pos - len(commit.raw)),
+    ]
     process.run(java.command(java.canal_parser(), Path(__file__).with_name("java") / "CanalCursor.java", *arguments))
     (lab.directory / name).mkdir()
     (lab.directory / "canal.properties").write_text(

@@ -191,7 +191,7 @@ def test_message_queue_settings(tmp_path):
         sink = {"type": mode.lower(), **own, **common}
         assert config["subscription"] == {"a": {"source": "main", "start": "after b.000002:500", "sink": sink}}
         assert "kafka.retries" in warnings
-    config, warnings = imported(tmp_path, files | {"canal.properties": f"canal.serverMode=rabbitMQ{shared}"})
+    config, warnings = imported(tmp_path, files | {"canal.properties": f"canal.serverMode=activeMQ{shared}"})
     assert "sink" not in config["subscription"]["a"]
     assert "no sink for" in warnings
 

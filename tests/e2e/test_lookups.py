@@ -1,5 +1,8 @@
 """Documents made of several tables, judged by the same join on the source."""
 
+# Its fixtures are imported.
+# ruff: noqa: F811
+
 import contextlib
 import random
 import threading
@@ -29,7 +32,8 @@ TABLES = f"""
     INSERT INTO categories VALUES (0, 'it''s', ''), (1, 'one', ''), (2, NULL, ''), (3, '三', '');
     INSERT INTO tags VALUES ('t0', 'zero'), ('t1', 'one'), ('t2', 'two');
     INSERT INTO products SELECT n, 'title', NULLIF(n % 6, 5) FROM {snapshots.numbers(COUNT)};
-    INSERT INTO product_tags SELECT id, CONCAT('T', id % 4) FROM products UNION SELECT id, 't1' FROM products WHERE id % 4 = 2
+    INSERT INTO product_tags SELECT id, CONCAT('T', id % 4) FROM products
+        UNION SELECT id, 't1' FROM products WHERE id % 4 = 2
 """
 CATEGORY = {"field": "category", "table": "shop.categories", "on": {"category_id": "id"}, "columns": ["id", "name"]}
 TAGS = {
@@ -195,7 +199,8 @@ class TestLookups(Fixtures):
             "DELETE FROM tags WHERE code = 't1'",
             "SET sql_mode = ''; ALTER TABLE categories MODIFY name VARCHAR(2)",
             "TRUNCATE product_tags",
-            "CREATE TABLE t LIKE categories; INSERT INTO t VALUES (4, 'n', ''); RENAME TABLE categories TO old_categories, t TO categories",
+            "CREATE TABLE t LIKE categories; INSERT INTO t VALUES (4, 'n', '')",
+            "RENAME TABLE categories TO old_categories, t TO categories",
         ]:
             source.sql(f"USE shop; {statement}")
             assert_documents(target, joined(source))
@@ -291,7 +296,8 @@ class TestLookups(Fixtures):
             LEFT JOIN categories c ON c.id = p.category_id
             LEFT JOIN (SELECT product_id, GROUP_CONCAT(tag ORDER BY tag SEPARATOR ';') AS tags
                        FROM product_tags GROUP BY product_id) t ON t.product_id = p.id"""
-        mapping = f'esMapping:\n  _index: {target.name("products")}\n  _id: _id\n  objFields: {{tags: "array:;"}}\n  sql: "{select}"'
+        mapping = f"esMapping:\n  _index: {target.name('products')}\n  _id: _id\n"
+        mapping += f'  objFields: {{tags: "array:;"}}\n  sql: "{select}"'
         outer = f'{{name: es7, hosts: "{target.node.url}", properties: {{mode: rest}}}}'
         relay = adapter.imported_relay(lab, source, outer, "es7", mapping)
         relay.start()

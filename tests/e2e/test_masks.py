@@ -57,7 +57,9 @@ def test_a_replica_equals_select_with_the_same_rules(lab, version, applier):
             rig.relay.kill()
             rig.relay.start()
             cuts = rig.proxy.cuts
-            rig.proxy.cut_once_and_hold(lambda event: event.continues_statement or event.type == Type.TRANSACTION_PAYLOAD)
+            rig.proxy.cut_once_and_hold(
+                lambda event: event.continues_statement or event.type == Type.TRANSACTION_PAYLOAD
+            )
             rig.proxy.admit()
             until(lambda cuts=cuts: rig.proxy.cuts > cuts or rig.replica.check() is None, "a cut inside a transaction")
             rig.relay.restart()
@@ -128,7 +130,10 @@ def test_hashes_keep_keys_and_a_row_that_leaves_does_not_cascade(lab, version):
             FOREIGN KEY (parent) REFERENCES parents (id) ON DELETE CASCADE
         )
     """)
-    masks = {"shop.parents": {"id": "hash", "code": "hash"}, "shop.children": dict.fromkeys(("parent", "code", "wide"), "hash")}
+    masks = {
+        "shop.parents": {"id": "hash", "code": "hash"},
+        "shop.children": dict.fromkeys(("parent", "code", "wide"), "hash"),
+    }
     rig = Rig(lab, version, {"masks": masks, "mask_key": "k", "rows": {"shop.parents": "tenant_id = 7"}}, create=create)
     ids = [-(2**31), -5, 1, 100, 200, 70_000, 2**31 - 1]
     for number, it in enumerate(ids):
@@ -139,7 +144,9 @@ def test_hashes_keep_keys_and_a_row_that_leaves_does_not_cascade(lab, version):
     assert (len(masked), masked & set(ids) - {1}) == (len(ids), set())
 
     # One statement keeps a row, moves one out, and keeps another.
-    rig.source.sql("UPDATE shop.parents SET tenant_id = IF(id = 1, 8, 7), code = CONCAT(code, '.') WHERE id IN (-5, 1, 100)")
+    rig.source.sql(
+        "UPDATE shop.parents SET tenant_id = IF(id = 1, 8, 7), code = CONCAT(code, '.') WHERE id IN (-5, 1, 100)"
+    )
     rig.source.sql("DELETE FROM shop.parents WHERE id = 200")
     assert rig.catch_up().sql("SELECT id FROM shop.children ORDER BY id") == [(0,), (1,), (2,), (3,), (5,), (6,)]
     assert rig.replica.server.value("SELECT COUNT(*) FROM shop.parents") == 5
@@ -151,9 +158,11 @@ def test_rules_follow_renames_and_copies(lab):
         {masking.user(1)}; USE shop; DROP TRIGGER visited;
         CREATE TABLE copied LIKE users; INSERT INTO copied (id, tenant_id, state, email, name) VALUES
             (1, 7, 'live', 'classified', 'classified'), (2, 8, 'classified', 'classified2', 'classified');
-        CREATE TABLE selected SELECT id, email, ssn, 'x' AS place FROM contacts UNION SELECT 1, 'classified', 'classified', 'x';
+        CREATE TABLE selected SELECT id, email, ssn, 'x' AS place FROM contacts
+            UNION SELECT 1, 'classified', 'classified', 'x';
         ALTER TABLE users RENAME COLUMN card TO pan, RENAME COLUMN tenant_id TO owner; RENAME TABLE users TO people;
-        UPDATE people SET pan = 'classified 9876'; INSERT INTO people (id, owner, state, name) VALUES (2, 8, 'classified', '')
+        UPDATE people SET pan = 'classified 9876';
+        INSERT INTO people (id, owner, state, name) VALUES (2, 8, 'classified', '')
     """)
     server = rig.catch_up()
     assert server.sql("SELECT id, pan FROM shop.people") == [(1, "9876")]
@@ -163,15 +172,24 @@ def test_rules_follow_renames_and_copies(lab):
 
 
 STOPS = {
-    "null": ("ALTER TABLE users MODIFY phone VARCHAR(30) NOT NULL", "after this statement on shop.users, the mask `null`"),
+    "null": (
+        "ALTER TABLE users MODIFY phone VARCHAR(30) NOT NULL",
+        "after this statement on shop.users, the mask `null`",
+    ),
     "unique": ("CREATE UNIQUE INDEX i ON users (card)", "masked values would collide"),
     "narrower": ("ALTER TABLE contacts MODIFY email VARCHAR(20)", "changes its hashes"),
     "foreign": ("CREATE TABLE c (e VARCHAR(80), FOREIGN KEY (e) REFERENCES users (email))", "give both the same mask"),
     "key": ("ALTER TABLE contacts MODIFY ssn CHAR(9) NOT NULL UNIQUE", "a replica needs it for a unique key"),
     "dropped": ("ALTER TABLE visits DROP place; INSERT INTO visits VALUES (7, 1)", "masks names `place`"),
     "statement": ("SET binlog_format = STATEMENT; UPDATE contacts SET email = 'classified'", "binlog_format=ROW"),
-    "minimal": (f"{masking.user(1)}; SET binlog_row_image = MINIMAL; UPDATE users SET note = ''", "without `tenant_id`"),
-    "noblob": (f"{masking.user(1, 8)}; SET binlog_row_image = NOBLOB; UPDATE users SET tenant_id = 7", "without `note`"),
+    "minimal": (
+        f"{masking.user(1)}; SET binlog_row_image = MINIMAL; UPDATE users SET note = ''",
+        "without `tenant_id`",
+    ),
+    "noblob": (
+        f"{masking.user(1, 8)}; SET binlog_row_image = NOBLOB; UPDATE users SET tenant_id = 7",
+        "without `note`",
+    ),
 }
 
 
@@ -203,7 +221,8 @@ def test_only_gtids_can_resume_but_mysqlbinlog_may_read(lab, version):
 def test_check_names_each_rule_that_does_not_suit_its_table(lab):
     source = lab.server()
     sql_of("""CREATE TABLE t (
-        id INT PRIMARY KEY, n TINYINT, code CHAR(8) UNIQUE, d DATE NOT NULL, f FLOAT(5,2), j JSON, g VARCHAR(9) CHARACTER SET gbk
+        id INT PRIMARY KEY, n TINYINT, code CHAR(8) UNIQUE, d DATE NOT NULL, f FLOAT(5,2), j JSON,
+        g VARCHAR(9) CHARACTER SET gbk
     )""")(source)
     masks = {
         ("id", "text:1"): "in a unique index",
@@ -227,7 +246,9 @@ def test_check_names_each_rule_that_does_not_suit_its_table(lab):
         "j = 1": "only IS NULL",
         "tenant = 1": "no such column",
     }
-    subscriptions = {f"m{number}": {"masks": {"shop.t": {name: mask}}, "mask_key": "k"} for number, (name, mask) in enumerate(masks)}
+    subscriptions = {
+        f"m{number}": {"masks": {"shop.t": {name: mask}}, "mask_key": "k"} for number, (name, mask) in enumerate(masks)
+    }
     subscriptions |= {f"r{number}": {"rows": {"shop.t": it}} for number, it in enumerate(conditions)}
     for (name, rules), cause in zip(subscriptions.items(), [*masks.values(), *conditions.values()], strict=True):
         relay = checking.relay_of(lab, source.login.url, {name: rules})

@@ -139,7 +139,9 @@ def test_tls_and_a_login_leave_the_probes_open(lab):
     authority = certificate.create(lab.directory, "authority")
     public, private = certificate.create(lab.directory, "localhost", signed_by=authority)
     source = {"main": {"url": f"mysql://repl@{ports.HOST}:{ports.reserve()}"}}
-    relay = lab.idle_relay({"source": source, "subscription": {}, "tls": {"certificate": str(public), "key": str(private)}})
+    relay = lab.idle_relay(
+        {"source": source, "subscription": {}, "tls": {"certificate": str(public), "key": str(private)}}
+    )
     relay.config["listen"] |= {"http_tls": True, "http_user": "viewer", "http_password": "p:ässword"}
     relay.start()
     relay.wait_for_log("HTTP port: https://")
@@ -148,13 +150,17 @@ def test_tls_and_a_login_leave_the_probes_open(lab):
         context = ssl.create_default_context(cafile=authority[0])
         context.verify_flags &= ~ssl.VERIFY_X509_STRICT
         headers = {"Authorization": "Basic " + base64.b64encode(login.encode()).decode()} if login else {}
-        with contextlib.closing(http.client.HTTPSConnection("localhost", relay.ports["http"], context=context)) as client:
+        with contextlib.closing(
+            http.client.HTTPSConnection("localhost", relay.ports["http"], context=context)
+        ) as client:
             client.request("GET", path, headers=headers)
             reply = client.getresponse()
             return reply.status, reply.read().decode()
 
     for path in ("/", "/status.json", "/metrics"):
-        assert [get(path, it)[0] for it in (None, "viewer:wrong", "other:p:ässword", "viewer:p:ässword")] == [401] * 3 + [200]
+        assert [get(path, it)[0] for it in (None, "viewer:wrong", "other:p:ässword", "viewer:p:ässword")] == [
+            401
+        ] * 3 + [200]
     for path in ("/healthz", "/readyz"):
         assert get(path) == (503, "log in to see why\n")
         assert "source main" in get(path, "viewer:p:ässword")[1]

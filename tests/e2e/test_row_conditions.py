@@ -31,7 +31,7 @@ class Columns:
 
     def __init__(self, version, dice):
         def text(alphabet):
-            return lambda: quoted("".join(dice.choices(dice.sample(alphabet, 2) + ["a", "s"], k=dice.randrange(4))))
+            return lambda: quoted("".join(dice.choices([*dice.sample(alphabet, 2), "a", "s"], k=dice.randrange(4))))
 
         def one_of(*lists):
             return lambda: dice.choice([it for values in lists for it in values])
@@ -129,7 +129,9 @@ def test_a_condition_passes_the_rows_that_the_server_selects(lab, version, way):
             named = [name for name in columns.all if name in condition.lower().replace("(", " ").split()]
             row = source.sql(f"{session} SELECT {', '.join(named)} FROM d.model WHERE id = {min(ours ^ theirs)}")
             kinds = [columns.all[it][0] for it in named]
-            differences.append(f"{condition!r} on {kinds}: the server {'takes' if min(ours ^ theirs) in theirs else 'omits'} {row}")
+            differences.append(
+                f"{condition!r} on {kinds}: the server {'takes' if min(ours ^ theirs) in theirs else 'omits'} {row}"
+            )
     assert not differences, "\n".join(differences)
     assert len(sizes) > 40
 
@@ -143,13 +145,19 @@ def test_a_client_is_sent_the_same_events_when_it_shares_the_row_index(lab, vers
         until(lambda: writer.count > 150 or not writer.is_alive(), "writes")
     source.set_global(**{"log_bin_compress" if source.is_mariadb else "binlog_rows_query_log_events": 0})
     definitions = ", ".join(f"{name} {it[0]}" for name, it in columns.all.items())
-    source.sql(f"SET sql_mode = ''; CREATE DATABASE d; CREATE TABLE d.t (id INT PRIMARY KEY, {definitions}) CHARSET utf8mb4")
+    source.sql(
+        f"SET sql_mode = ''; CREATE DATABASE d; CREATE TABLE d.t (id INT PRIMARY KEY, {definitions}) CHARSET utf8mb4"
+    )
     for first in range(0, 120, 12):
-        rows = [", ".join(columns.row(first + it) for it in numbers) for numbers in ([0], [1], range(2, 12), range(1, 4))]
+        rows = [
+            ", ".join(columns.row(first + it) for it in numbers) for numbers in ([0], [1], range(2, 12), range(1, 4))
+        ]
         inserts = "; ".join(f"REPLACE INTO d.t VALUES {it}" for it in rows)
         source.sql(f"SET sql_mode = ''; {inserts}; DELETE FROM d.t WHERE id = {first // 2}")
     source.rotate()
-    subscriptions = {f"s{it}": {"rows": {"d.t": columns.condition().replace("${", "$${")}, "include": "d.t"} for it in range(120)}
+    subscriptions = {
+        f"s{it}": {"rows": {"d.t": columns.condition().replace("${", "$${")}, "include": "d.t"} for it in range(120)
+    }
     subscriptions["shop"] = copy.deepcopy(masking.RULES)
     subscriptions["few"] = {"rows": {r"shop\.(users|contacts)|d\.t": "id IN (3, 14) OR id BETWEEN 30 AND 40"}}
     relay = lab.idle_relay({"threads": 1, "source": {"main": {"url": source.login.url}}, "subscription": subscriptions})

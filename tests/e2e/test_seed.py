@@ -32,7 +32,11 @@ def test_a_seeded_replica_equals_select_with_the_same_rules(lab, version):
         until(lambda: writer.count > seen + 100 or not writer.is_alive(), "more writes")
     replica.wait_for(source)
     assert masking.found(target) == masking.expected(source)
-    assert target.value("SELECT @@gtid_slave_pos") == source.gtids() if target.is_mariadb else target.gtids() == source.gtids()
+    assert (
+        target.value("SELECT @@gtid_slave_pos") == source.gtids()
+        if target.is_mariadb
+        else target.gtids() == source.gtids()
+    )
     assert "binrelay_seed" not in repr(target.sql("SHOW DATABASES"))
     masking.assert_hidden(repr(target.contents()).encode())
     assert "it has tables in `shop`" in operating.refusal(relay, "seed", "shop", target.root.url)

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from e2e import operating
 from e2e.common import add_order, assert_same_files, create_orders, work
-from harness import semi_sync
+from harness import programs, semi_sync
 from harness.matrix import matrix
 from harness.programs import VERSIONS
 from harness.wait import until
@@ -14,7 +14,9 @@ from harness.wait import until
 
 @matrix(["8.4", "mariadb"], version=VERSIONS)
 def test_a_commit_waits_for_the_relay_and_is_then_in_its_log(lab, version):
-    source = lab.server(version, options={"max-allowed-packet": "64M"})
+    # The build of 5.7 looks for its plugins in the wrong directory.
+    plugins = {"plugin-dir": str(programs.of(version).prefix / "lib/plugin")} if version == "5.7" else {}
+    source = lab.server(version, options={"max-allowed-packet": "64M", **plugins})
     create_orders(source)
     semi_sync.enable(source)
     relay = lab.relay(source, semi_sync=True)

@@ -75,7 +75,10 @@ def test_no_consumer_lacks_a_change_and_none_is_applied_twice(lab, servers, coun
     mappings = [{"table": f"bench.{it}", "target": f"{name}-{it}"} for it in ("counter", "sbtest1")]
     subscriptions = {
         "canal": {"include": r"bench\.ledger", "snapshot": "initial"},
-        "kafka": {**bench, "sink": {"type": "kafka", "brokers": kafka.address, "topic": name, "format": "debezium-json"}},
+        "kafka": {
+            **bench,
+            "sink": {"type": "kafka", "brokers": kafka.address, "topic": name, "format": "debezium-json"},
+        },
         "postgres": {**bench, "sink": {"type": "sql", "url": postgres.url, "mirror": True}},
         "search": {
             **bench,
@@ -143,7 +146,9 @@ def test_no_consumer_lacks_a_change_and_none_is_applied_twice(lab, servers, coun
 
 
 def copied_rows(relay):
-    return {it["name"]: sum(copy["rows"] for copy in it["snapshots"]) for it in operating.status(relay)["subscriptions"]}
+    return {
+        it["name"]: sum(copy["rows"] for copy in it["snapshots"]) for it in operating.status(relay)["subscriptions"]
+    }
 
 
 def is_copying(relay):

@@ -1,7 +1,7 @@
 """Writes the weight tables of crates/cdc/src/filter/rows/weights from what a real server reports.
 
-Each line is `FIRST COUNT STEP WEIGHTS` in hexadecimal: a run of characters whose weights are equal, except that the last
-16 bits grow by STEP from one to the next.
+Each line is `FIRST COUNT STEP WEIGHTS` in hexadecimal: a run of characters whose weights are equal, except that the
+last 16 bits grow by STEP from one to the next.
 """
 
 import gzip
@@ -44,7 +44,9 @@ def _weights(server: Server, collation: str) -> list[tuple[int, str]]:
         weight = f"CONCAT('00', HEX(WEIGHT_STRING(CHAR(n USING latin1) COLLATE {collation})))"
         return server.sql(f"SELECT n, {weight} FROM {digits} a ORDER BY n")
     codes = f"SELECT a.n << 16 | b.n << 8 | c.n AS n FROM {digits} a, {digits} b, {digits} c WHERE a.n <= 16"
-    weight = f"HEX(WEIGHT_STRING(CONVERT(CONVERT(UNHEX(LPAD(HEX(n), 8, 0)) USING utf32) USING utf8mb4) COLLATE {collation}))"
+    weight = (
+        f"HEX(WEIGHT_STRING(CONVERT(CONVERT(UNHEX(LPAD(HEX(n), 8, 0)) USING utf32) USING utf8mb4) COLLATE {collation}))"
+    )
     return sorted(server.sql(f"SELECT n, {weight} FROM ({codes}) codes WHERE n NOT BETWEEN 55296 AND 57343"))
 
 

@@ -22,7 +22,9 @@ class Server:
     `root` is the login for queries and `login` the one for replication.
     """
 
-    def __init__(self, version: str, directory: Path, options: mysqld.Options | None = None, *, syncs: bool = False) -> None:
+    def __init__(
+        self, version: str, directory: Path, options: mysqld.Options | None = None, *, syncs: bool = False
+    ) -> None:
         self.version = version
         self._syncs = syncs
         self.is_mariadb = version == programs.MARIADB
