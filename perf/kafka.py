@@ -68,8 +68,9 @@ def measure_avro(rounds: int) -> Iterator[Comparison]:
 
 
 def expected_records(load: loads.Load) -> Counter[str]:
-    """By table. A delete is followed by a tombstone."""
-    return Counter(row.table for row in rows.of(load) for _ in range(1 + (row.operation == "D")))
+    """By `database.table`. A delete is followed by a tombstone."""
+    database = {"oltp": "sbtest", "bulk": "shop"}[load.name]
+    return Counter(f"{database}.{row.table}" for row in rows.of(load) for _ in range(1 + (row.operation == "D")))
 
 
 def ours(lab: Lab, source: Server, kafka: Kafka, prefix: str, records: Counter[str], **settings: str) -> Rates:
@@ -108,7 +109,7 @@ def _theirs(lab: Lab, source: Server, kafka: Kafka, prefix: str, records: Counte
 
 
 def _create(kafka: Kafka, prefix: str, records: Counter[str]) -> dict[str, int]:
-    topics = {f"{prefix}.sbtest.{table}": count for table, count in records.items()}
+    topics = {f"{prefix}.{table}": count for table, count in records.items()}
     for topic in topics:
         kafka.create(topic)
     return topics
