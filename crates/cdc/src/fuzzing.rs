@@ -1,6 +1,8 @@
 //! The fuzz targets. No input may cause a panic, and each fast path must give the same result as the
 //! general code that it bypasses.
 
+mod debezium;
+
 use std::cell::Cell;
 use std::sync::{Arc, LazyLock};
 
@@ -277,6 +279,8 @@ fn changes(file: &FuzzedFile, batch_len: usize) -> (Vec<EncodedChange>, Option<S
     };
     let formats = <ChangeFormat as clap::ValueEnum>::value_variants().iter();
     let mut encoders = Vec::from_iter(formats.map(|it| ChangeEncoder::new(*it, options.clone())));
+    let mut with_options = [Converter::Json, Converter::Avro]
+        .map(|it| debezium::encoder(options.clone(), it, file.choice));
     let filter = (file.choice & 1 == 0).then(|| (matcher(), 0));
     let config = StreamConfig {
         tables: filter.into_iter().collect(),
@@ -296,6 +300,13 @@ fn changes(file: &FuzzedFile, batch_len: usize) -> (Vec<EncodedChange>, Option<S
                 let mut out = Vec::new();
                 for encoder in &mut encoders {
                     _ = encoder.write(&stream.change(), MessageMeta::default(), &mut out);
+                }
+                for encoder in &mut with_options {
+                    _ = encoder.write(
+                        &stream.change(),
+                        MessageMeta::default(),
+                        &mut debezium::Concatenated(&mut out),
+                    );
                 }
                 changes.push((stream.token(), out));
                 continue;

@@ -70,3 +70,24 @@ fn findings_stay_fixed() {
             .for_each(|input| target(input));
     }
 }
+
+#[test]
+fn mutated_seeds_never_panic_an_encoder() {
+    let (mut random, seeds) = (
+        fastrand::Rng::with_seed(1),
+        files("tests/corpus", "binlog.0"),
+    );
+    for _ in 0..100 {
+        let seed = &seeds[random.usize(..seeds.len())];
+        let mut input = seed[..seed.len().min(SEED_LEN_MAX)].to_vec();
+        // The first event after the format description starts with the choice of options.
+        let choice_at = MAGIC.len() + event::stated_len(&input[MAGIC.len()..]).unwrap_or(0);
+        for at in (choice_at..choice_at + 4).chain([(); 3].map(|()| random.usize(..input.len()))) {
+            input
+                .get_mut(at)
+                .into_iter()
+                .for_each(|it| *it = random.u8(..));
+        }
+        rows(&input);
+    }
+}
