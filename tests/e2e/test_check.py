@@ -48,7 +48,7 @@ def test_it_lists_the_tables_that_a_replica_then_gets(lab, version):
     for name, entry in [("shop", r"include 'shpo"), ("shop", "exclude 'audit'"), ("orders", "tables 'shop.gone'")]:
         assert report.has(f"subscription {name}", "warning", f"{entry}.* matches no table")
     assert report.text.count("matches no table") == 3
-    assert report.has("subscription orders", "warning", "columns for shop.users,")
+    assert report.has("subscription orders", "warning", "columns, .* for shop.users,")
     assert report.has("subscription orders", "warning", "owner of shop.orders points at shop.users, which is filtered")
     assert report.has("subscription orders", "warning", "part of shop.items, which is filtered out")
     assert not report.has("subscription shop", "warning", "filtered out|key owner")

@@ -134,7 +134,10 @@ def test_commands_work_on_a_standby_and_outlast_a_takeover(lab, zookeeper):
         target.sql("RENAME TABLE shop.ledger TO shop.away")
         insert(source, [2])
         operating.wait_for_state(leader, "copy", "retrying")
-        until(lambda: operating.subscription(standby, "copy")["leader"]["state"] == "retrying", "the leader's state")
+        until(
+            lambda: operating.subscription(standby, "copy").get("leader", {}).get("state") == "retrying",
+            "the leader's state",
+        )
         assert operating.status(standby)["health"]["ok"]
         assert "moved cursor copy/sink" in operating.command(standby, "seek", "copy", "latest")
         leader.kill()
