@@ -108,6 +108,7 @@ def test_files_as_people_save_them(tmp_path, encoding):
     start = "2026-12-25T02:57:15Z"
     assert config == {
         "listen": {"canal": "127.0.0.1:11111"},
+        "cluster": {"zookeeper": "zk:2181"},
         "source": {"main": {"url": "mysql://repl:p%40ss%3Aw%24%7Bord%20@db1:3306", "start": start}},
         "subscription": {
             "a.b": {
@@ -119,7 +120,7 @@ def test_files_as_people_save_them(tmp_path, encoding):
             }
         },
     }
-    for expected in ("canal.zkServers", "canal.instance.made.up", "has a space", "has `|`", "without a password"):
+    for expected in ("`advertise`", "canal.instance.made.up", "has a space", "has `|`", "without a password"):
         assert expected in warnings
     assert "hunter2" not in warnings
     assert "dbUsername" not in warnings

@@ -65,6 +65,9 @@ def test_installed_binaries_run_without_their_sources(lab, monkeypatch):
     origins = {"git": ["--git", repository.as_uri(), "binrelay"]}
     origins["package"] = packaged(repository, lab.directory / "sources/package")
     for name, origin in origins.items():
+        # Cargo takes git checkouts and packages for unchanged, and would reuse an earlier run's crates.
+        own = [f"--package=binrelay{it}" for it in ("", "-binlog", "-cdc", "-sinks")]
+        process.run(["cargo", "clean", "--manifest-path", ROOT / "Cargo.toml", "--target-dir", TARGET, *own])
         options = ["--locked", "--debug", "--target-dir", TARGET, "--root", lab.directory / name]
         process.run(["cargo", "install", *options, *origin], timeout=3600)
     shutil.rmtree(lab.directory / "sources")
