@@ -97,7 +97,7 @@ class Server:
             # It appends a checkpoint event in the background. Until then the log's end moves by itself.
             file = self.position().file
             checkpoint = ("Binlog_checkpoint", file)
-            events = f"SHOW BINLOG EVENTS IN '{file}' LIMIT 20"
+            events = f"SHOW BINLOG EVENTS IN '{file}'"
             until(lambda: checkpoint in [(row[2], row[5]) for row in self.sql(events)], "a binlog checkpoint")
 
     def purge(self) -> None:
