@@ -231,7 +231,14 @@ impl Context {
             *next = (*next + cost).max(now);
             *next
         };
-        runtime::sleep(until.saturating_duration_since(Instant::now())).await;
+        // The wait can take minutes at a low rate, so a reload that changes the rate ends it.
+        while let Some(left) = until.checked_duration_since(Instant::now()) {
+            runtime::sleep(left.min(Duration::from_secs(1))).await;
+            if self.source.settings.get().snapshot_rate != Some(rate) {
+                *lock(&self.source.next_read) = Instant::now();
+                return;
+            }
+        }
     }
 
     pub(super) fn format_at(&self, at: LogOffset) -> SnapshotResult<Arc<FormatDescription>> {

@@ -292,3 +292,14 @@ def test_a_target_that_allows_few_connections_is_written_on_one(lab):
     wait_until_done(relay)
     assert "the rest of shop.t is copied on one connection" in relay.log_text()
     assert_mirrored(relay, source, target)
+
+
+def test_a_reload_ends_the_wait_for_a_low_rate(lab):
+    source, mirror = lab.server(), lab.server()
+    source.sql(f"CREATE DATABASE shop; CREATE TABLE shop.keyless SELECT n FROM {snapshots.numbers(3000)}")
+    relay = lab.relay(source, snapshots.mirror(mirror), start="latest", snapshot_rows_per_second=1)
+    until(lambda: snapshots.status(relay)["rows"], "the first chunk")
+    relay.config["source"]["main"]["snapshot_rows_per_second"] = None
+    operating.reload(relay)
+    snapshots.wait_until_done(relay)
+    assert mirror.value("SELECT COUNT(*) FROM shop.keyless") == 3000
