@@ -257,7 +257,7 @@ def test_each_form_of_start_and_a_subscriptions_rules(lab, version):
     narrow = {"exclude_columns": {"d.t": ["ssn"]}, "where": "entry.header.logfileName == 'binlog.000001'"}
     relay = lab.relay(server, {"narrow": narrow, "all": {}}, wait=False)
     relay.wait_for_login("all")
-    with pytest.raises(pymysql.OperationalError, match=r"exclude_columns.*by table only"):
+    with pytest.raises(pymysql.OperationalError, match="`where`, which the MySQL port cannot apply"):
         relay.endpoint("narrow").connect()
     messages = flat("-c", relay.config_file, "--subscription", "narrow", "--start", "earliest", "--no-follow")
     assert [row for _, row in rows(messages)] == [{"id": "1"}, {"id": "2"}]
