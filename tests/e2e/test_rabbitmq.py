@@ -51,6 +51,7 @@ def test_queues_rebuild_the_tables_after_kills(lab, rabbit, name):
     for key in [*keys, *(f"{name}-debezium-json.bench.{table}" for table in queues.BENCH_TABLES)]:
         # Only a quorum queue hands each message to the system before it confirms, and the broker never syncs here.
         rabbit.declare(name, key, key, arguments={"x-queue-type": "quorum"})
+        rabbit.wait_until_saved(key)
     queues.check_load_with_faults(lab, rabbit, sink_to(rabbit, name), 1, ".")
     assert {(it.is_persistent, it.content_type) for it in rabbit.read(keys[0])} == {(True, "application/json")}
 

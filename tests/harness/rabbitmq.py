@@ -92,6 +92,11 @@ class RabbitMq:
             channel.queue_declare(queue, durable=True, arguments=dict(arguments or {}))
             channel.queue_bind(queue, exchange, pattern)
 
+    def wait_until_saved(self, queue: str) -> None:
+        """A quorum queue is registered on disk a moment after it is declared, and a kill before that breaks it."""
+        registry = self.directory / "data" / _NODE / "quorum" / _NODE / "names.dets"
+        until(lambda: queue.encode() in registry.read_bytes(), f"RabbitMQ to save the queue {queue}")
+
     def read(self, queue: str) -> list[Message]:
         """Empties the queue, and returns all that this and earlier calls took from it, in order."""
         delivered = self._delivered.setdefault(queue, [])
