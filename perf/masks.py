@@ -11,10 +11,12 @@ from perf.report import Comparison
 
 TENANTS = 100
 REPEATS = 3
+# sysbench writes mostly to the ids in the middle, so a tenant there would flatter the ratio.
+TYPICAL_TENANT = "tenant30"
 
 
 class Shape(NamedTuple):
-    """A load's tables, a text column, and a column whose numbers are spread evenly from 1 to 5,000."""
+    """A load's tables, a text column, and a column with numbers from 1 to 5,000."""
 
     tables: str
     text: str
@@ -69,5 +71,5 @@ def _compare(load: str, relay: Relay, rounds: int) -> list[Comparison]:
             if (received == whole_len) != (name == "elsewhere"):
                 raise RuntimeError(f"subscription {name} was sent {received} bytes, and an unmasked one {whole_len}")
             comparison.add(cpu, baseline)
-        tenants.add(cost(*(f"tenant{it}" for it in range(TENANTS)))[0], cost("tenant50")[0])
+        tenants.add(cost(*(f"tenant{it}" for it in range(TENANTS)))[0], cost(TYPICAL_TENANT)[0])
     return [*single.values(), tenants]

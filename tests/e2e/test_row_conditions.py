@@ -173,6 +173,22 @@ def test_a_client_is_sent_the_same_events_when_it_shares_the_row_index(lab, vers
     assert len({sum(len(it.raw) for it in sent) for sent in alone.values()}) > 40
 
 
+@matrix(["8.4"], version=VERSIONS)
+def test_a_condition_that_always_holds_changes_no_masked_event(lab, version):
+    """Masks without conditions take fast paths."""
+    source = lab.server(version)
+    masking.create(source)
+    source.set_global(**{"binlog_annotate_row_events" if source.is_mariadb else "binlog_rows_query_log_events": 0})
+    with masking.Writer(source) as writer:
+        until(lambda: writer.count > 150 or not writer.is_alive(), "writes")
+    masks = {name: masking.RULES[name] for name in ("mask_key", "masks")}
+    always = {"shop.users": "id >= 0", "shop.contacts": "id >= 0", "shop.visits": "user_id >= 0"}
+    relay = lab.relay(source, {"all": {}, "masks": masks, "both": {**masks, "rows": always}})
+    relay.wait_for(source)
+    sent = {name: events.dump(relay.endpoint(name)) for name in ("all", "masks", "both")}
+    assert sent["masks"] == sent["both"] != sent["all"]
+
+
 @matrix([], version=VERSIONS)
 def test_the_weight_tables_are_the_servers(lab, version):
     server = lab.server(version)

@@ -18,6 +18,7 @@ pub struct EventHeader {
 
 impl EventHeader {
     /// The header for an event that replaces `event`.
+    #[inline]
     pub fn of(event: Event<'_>) -> Self {
         Self {
             timestamp: event.timestamp(),
@@ -58,13 +59,14 @@ impl EventHeader {
         flags: u16,
         write_body: impl FnOnce(&mut Vec<u8>),
     ) {
+        let mut header = [0; HEADER_LEN];
+        header[..4].copy_from_slice(&self.timestamp.to_le_bytes());
+        header[4] = kind.0;
+        header[5..9].copy_from_slice(&self.server_id.to_le_bytes());
+        header[13..17].copy_from_slice(&self.log_pos.to_le_bytes());
+        header[17..].copy_from_slice(&flags.to_le_bytes());
         out.clear();
-        out.extend_from_slice(&self.timestamp.to_le_bytes());
-        out.push(kind.0);
-        out.extend_from_slice(&self.server_id.to_le_bytes());
-        out.extend_from_slice(&[0; 4]);
-        out.extend_from_slice(&self.log_pos.to_le_bytes());
-        out.extend_from_slice(&flags.to_le_bytes());
+        out.extend_from_slice(&header);
         write_body(out);
         finish_event(out, self.has_checksum);
     }

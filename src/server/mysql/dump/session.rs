@@ -543,7 +543,10 @@ impl DumpSession {
                 0 => self.send_emptied((batch, entries), (filter, uses_earlier), stream),
                 count => count,
             },
-            false => self.rewriter.plain_rows(batch, entries, stream),
+            false => match self.rewriter.plain_rows(batch, entries, stream) {
+                0 => (self.rewriter).masked_statements((batch, entries), filter, stream),
+                count => count,
+            },
         }
     }
 

@@ -4,6 +4,7 @@ use binlog::batch::{Batch, BatchEntry};
 use binlog::event::{self, Event};
 
 use super::RewriteError;
+use crate::protocol::mysql::framing::FramedEvents;
 
 /// The most bytes held back for one decision. Only LOAD DATA in statement format comes near it.
 pub(super) const HELD_LEN_MAX: usize = 16 << 20;
@@ -12,7 +13,7 @@ const KEPT_CAPACITY_MAX: usize = 16 << 10;
 
 /// `bytes` are whole events that were verified before.
 #[inline]
-pub fn split_events(mut bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
+pub(super) fn split_events(mut bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
     std::iter::from_fn(move || bytes.split_off(..event::stated_len(bytes)?))
 }
 
@@ -29,8 +30,8 @@ pub trait EventSink {
     }
 
     /// Receives copies of unchanged events of the log, at most 16 KiB in all.
-    fn copied_originals(&mut self, events: &[u8]) {
-        split_events(events).for_each(|it| self.copy(it));
+    fn copied_originals(&mut self, events: FramedEvents<'_>) {
+        events.events().for_each(|it| self.copy(it));
     }
 }
 
@@ -74,6 +75,28 @@ impl TxnOutput {
     ) -> T {
         self.scratch.clear();
         let outcome = write(&mut self.scratch);
+        self.send_scratch(sink);
+        outcome
+    }
+
+    /// The same after a copy of `first`. Sends neither if `write` returns false.
+    #[inline]
+    pub(super) fn synthesized_after(
+        &mut self,
+        first: &[u8],
+        sink: &mut impl EventSink,
+        write: impl FnOnce(&mut Vec<u8>) -> bool,
+    ) -> Option<()> {
+        self.scratch.clear();
+        write(&mut self.scratch).then(|| {
+            self.sent += first.len() as u64;
+            sink.copy(first);
+            self.send_scratch(sink);
+        })
+    }
+
+    #[inline]
+    fn send_scratch(&mut self, sink: &mut impl EventSink) {
         if !self.scratch.is_empty() {
             self.sent += self.scratch.len() as u64;
             sink.copy(&self.scratch);
@@ -81,7 +104,6 @@ impl TxnOutput {
         if self.scratch.capacity() > KEPT_CAPACITY_MAX {
             self.scratch = Vec::new();
         }
-        outcome
     }
 
     #[inline]

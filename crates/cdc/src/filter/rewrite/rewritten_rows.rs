@@ -6,7 +6,7 @@ use binlog::event::EventType;
 use binlog::gtid::Gtid;
 use binlog::plain::PlainTransaction;
 use binlog::rows::{NO_FOREIGN_KEY_CHECKS, RowBlock};
-use binlog::table::full_name;
+use binlog::table::{RowsHeader, full_name};
 
 use super::columns::{ColumnFilter, TableRows};
 use super::rows::RUN_LEN_MAX;
@@ -87,11 +87,13 @@ impl EventRewriter {
         let Some(emptied) = indexes.emptied(batch) else {
             return 0;
         };
-        let (events, count) = emptied.after(start, RUN_LEN_MAX as usize, |it| {
+        let run = emptied.after(start, RUN_LEN_MAX as usize, |it| {
             it.end <= limit && it.tables & !decided == 0 && is_wanted(it.gtid.as_ref())
         });
-        sink.copied_originals(events);
-        count
+        run.map_or(0, |(events, count)| {
+            sink.copied_originals(events);
+            count
+        })
     }
 
     /// An error is left for [`EventRewriter::event`] to report.
@@ -134,6 +136,68 @@ impl EventRewriter {
             self.candidates.set_covered(table, found.is_some());
             found.is_some()
         })
+    }
+
+    /// A fast path for a filter without row conditions: sends the leading statements that are one
+    /// table map and one rows event of a table with rules. Returns the number of events consumed.
+    #[inline]
+    pub fn masked_statements(
+        &mut self,
+        (batch, entries): (&Batch, &[BatchEntry]),
+        filter: &mut SubscriptionFilter<'_>,
+        sink: &mut impl EventSink,
+    ) -> usize {
+        let columns = filter.columns.as_mut().filter(|it| !it.has_conditions);
+        let Some(columns) = columns.filter(|_| self.holds_nothing()) else {
+            return 0;
+        };
+        let (sent_max, mut count) = (self.output.sent + RUN_LEN_MAX, 0);
+        while let [map, rows, ..] = &entries[count..]
+            && (map.kind == EventType::TABLE_MAP && map.is_plain_change())
+            && (rows.is_plain_change() && rows.txn_flags.ends_statement())
+            && let Some(table) = map.table().filter(|&it| rows.table() == Some(it))
+            && self.verdicts[table] == Some(TableVerdict::HasRules)
+            && batch.end_of(rows) <= self.verdicts_end
+            && self.output.sent < sent_max
+            && (self.masked_statement((batch, map, rows), columns, sink)).is_some()
+        {
+            self.transaction.statement.clear();
+            (self.transaction.kept_any, count) = (true, count + 2);
+        }
+        count
+    }
+
+    /// Sends nothing if the statement is unusual or has an error, which [`EventRewriter::event`]
+    /// then finds again.
+    #[inline(always)]
+    fn masked_statement(
+        &mut self,
+        (batch, map, rows): (&Batch, &BatchEntry, &BatchEntry),
+        columns: &mut ColumnFilter,
+        sink: &mut impl EventSink,
+    ) -> Option<()> {
+        let (event, id_len) = (batch.event(rows), batch.format().table_id_len());
+        columns.at.offset = batch.start_of(rows);
+        columns.map(batch, map, true).ok()?;
+        let header = RowsHeader::parse(event, id_len).ok()?;
+        let TableRows::Rewritten(rules, block) = columns.rules_for(header).ok()? else {
+            return None;
+        };
+        (block.open(batch.bytes(), event, batch.format(), rules.sizes.len())).ok()?;
+        block.advance(&rules.sizes, usize::MAX).ok()?;
+        let first = (rules.find_passing(block, 0).ok()?).filter(|_| !block.has_more())?;
+        let shape = EventShape {
+            header: EventHeader::of(event),
+            table_id: &event.body()[..id_len],
+            ends_statement: (true, false),
+        };
+        let write = |out: &mut Vec<u8>| {
+            matches!(
+                rules.write_event(out, (block, first), shape, drop),
+                Ok(None)
+            )
+        };
+        (self.output).synthesized_after(batch.event(map).bytes(), sink, write)
     }
 
     /// Returns whether it has sent the statement's end, if the event has that.

@@ -146,17 +146,11 @@ impl EventRewriter {
         entries: &[BatchEntry],
         sink: &mut impl EventSink,
     ) -> usize {
-        let transaction = &mut self.transaction;
-        let statement = &mut transaction.statement;
-        let is_plain = transaction.begun
-            && transaction.opening.is_empty()
-            && statement.held.is_empty()
-            && statement.tables.is_empty()
-            && statement.maps.is_empty()
-            && !statement.has_rules;
-        let Some(first) = entries.first().filter(|_| is_plain) else {
+        let Some(first) = entries.first().filter(|_| self.holds_nothing()) else {
             return 0;
         };
+        let transaction = &mut self.transaction;
+        let statement = &mut transaction.statement;
         let limit = (batch.start_of(first) + RUN_LEN_MAX).min(self.verdicts_end);
         let (mut count, mut unsent, mut mapped_any) = (0, 0, statement.mapped_any);
         for entry in entries {
@@ -191,6 +185,18 @@ impl EventRewriter {
         self.output.originals(batch, &entries[unsent..count], sink);
         statement.mapped_any = mapped_any;
         count
+    }
+
+    /// Whether the transaction has begun, and nothing is kept for its next events.
+    #[inline]
+    pub(super) fn holds_nothing(&self) -> bool {
+        let (transaction, statement) = (&self.transaction, &self.transaction.statement);
+        transaction.begun
+            && transaction.opening.is_empty()
+            && statement.held.is_empty()
+            && statement.tables.is_empty()
+            && statement.maps.is_empty()
+            && !statement.has_rules
     }
 
     #[inline]

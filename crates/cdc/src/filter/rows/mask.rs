@@ -239,8 +239,9 @@ impl CellMask {
                 string.put(out, charset::last_chars(value, string.charset, count));
             }
             Self::HashString(key, digits, string) => {
-                let mut text = [0; DIGITS_MAX];
-                _ = hex::encode_to_slice(string.sign(key, value), &mut text);
+                let (mut text, len) = ([0; DIGITS_MAX], digits.div_ceil(2));
+                let tag = string.sign(key, value);
+                _ = hex::encode_to_slice(&tag.as_ref()[..len], &mut text[..2 * len]);
                 charset::put_ascii(out, &text[..*digits], string.charset);
             }
             Self::HashInteger(key, codec) => {

@@ -62,8 +62,25 @@ pub(crate) enum RowError {
 
 impl RowRules {
     /// The first row from `from` on that passes, and what it becomes.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn find_passing(
+        &self,
+        block: &RowBlock,
+        from: usize,
+    ) -> Result<Option<(usize, Operation)>, RowError> {
+        match self.copies_every_row(block) {
+            true => Ok((from < block.row_count).then_some((from, block.operation))),
+            false => self.test_rows(block, from),
+        }
+    }
+
+    /// Whether all rows pass, and stay as they are apart from their masked values.
+    #[inline(always)]
+    fn copies_every_row(&self, block: &RowBlock) -> bool {
+        self.condition.is_none() && self.can_copy && block.parts().is_full
+    }
+
+    fn test_rows(
         &self,
         block: &RowBlock,
         from: usize,

@@ -51,10 +51,18 @@ impl RowRules {
         }
         let mut write_body = |body: &mut Vec<u8>| {
             body.extend_from_slice(shape.table_id);
-            body.extend_from_slice(&[0, 0, 2, 0][..if kind.is_rows_v2() { 4 } else { 2 }]);
+            body.extend_from_slice(&[0, 0]);
+            if kind.is_rows_v2() {
+                body.extend_from_slice(&[2, 0]);
+            }
             put_packed(body, logged.width as u64);
             self.put_bitmaps(body, &logged, operation)?;
             let mut next = Some(first);
+            if self.copies_every_row(block) {
+                let end = self.copy_rows(body, (block, &logged), first.0)?;
+                (first.0..end).for_each(&mut written);
+                next = (end < block.row_count).then_some((end, operation));
+            }
             while let Some((row, _)) =
                 next.filter(|it| it.1 == operation && body.len() < EVENT_LEN_MAX)
             {
@@ -79,6 +87,7 @@ impl RowRules {
     }
 
     /// Appends the columns that each image holds.
+    #[inline(always)]
     fn put_bitmaps(
         &self,
         out: &mut Vec<u8>,
@@ -125,14 +134,17 @@ impl RowRules {
     ) -> Result<(), RowError> {
         let ((before, after), images) = (block.row(row), logged.present.len());
         if self.can_copy && logged.is_full {
-            let bytes = |image: usize| {
-                &logged.data[logged.bounds[image] as usize..logged.bounds[image + 1] as usize]
+            let mut copy = |index: usize, image| {
+                let [start, end] = [index, index + 1].map(|it| logged.bounds[it] as usize);
+                let done = self.copy_image(out, (logged.data, start), (image, start))?;
+                out.extend_from_slice(&logged.data[done..end]);
+                Ok::<_, RowError>(())
             };
             if operation != Operation::Insert {
-                self.copy_image(out, bytes(row * images), before)?;
+                copy(row * images, before)?;
             }
             if operation != Operation::Delete {
-                self.copy_image(out, bytes((row + 1) * images - 1), after)?;
+                copy((row + 1) * images - 1, after)?;
             }
             return Ok(());
         }
@@ -161,28 +173,53 @@ impl RowRules {
         }
     }
 
-    /// The fast path: copies the bytes between the masked values of a full image.
+    /// The fast path for full images that all pass. Returns the row after the last that it wrote.
+    #[inline(always)]
+    fn copy_rows(
+        &self,
+        out: &mut Vec<u8>,
+        (block, logged): (&RowBlock, &RowsEventParts<'_>),
+        mut row: usize,
+    ) -> Result<usize, RowError> {
+        let (data, images) = (&logged.data[..], logged.present.len());
+        let start_of = |image: usize| logged.bounds[image] as usize;
+        let mut done = start_of(row * images);
+        while row < block.row_count && out.len() < EVENT_LEN_MAX {
+            let (before, after) = block.row(row);
+            if logged.operation != Operation::Insert {
+                done = self.copy_image(out, (data, done), (before, start_of(row * images)))?;
+            }
+            row += 1;
+            if logged.operation != Operation::Delete {
+                done = self.copy_image(out, (data, done), (after, start_of(row * images - 1)))?;
+            }
+        }
+        out.extend_from_slice(&data[done..start_of(row * images)]);
+        Ok(row)
+    }
+
+    /// Copies `data` from `done` up to the last masked value of the full image at `start`, with
+    /// those values replaced. Returns where the copy ends in `data`.
     #[inline(always)]
     fn copy_image(
         &self,
         out: &mut Vec<u8>,
-        bytes: &[u8],
-        image: RowImage<'_>,
-    ) -> Result<(), RowError> {
-        let (start, mut done) = (out.len(), 0);
+        (data, mut done): (&[u8], usize),
+        (image, start): (RowImage<'_>, usize),
+    ) -> Result<usize, RowError> {
+        let null_bits = out.len() + start - done;
         for &index in &self.masked {
             if let Cell::Bytes(value) = image.cell(index) {
-                let at = value.as_ptr().addr() - bytes.as_ptr().addr();
-                out.extend_from_slice(&bytes[done..at - prefix_len(self.sizes[index])]);
+                let at = value.as_ptr().addr() - data.as_ptr().addr();
+                out.extend_from_slice(&data[done..at - prefix_len(self.sizes[index])]);
                 done = at + value.len();
                 match self.columns[index].mask {
-                    Some(CellMask::Null) => out[start + index / 8] |= 1 << (index % 8),
+                    Some(CellMask::Null) => out[null_bits + index / 8] |= 1 << (index % 8),
                     _ => self.put_cell(out, index, value)?,
                 }
             }
         }
-        out.extend_from_slice(&bytes[done..]);
-        Ok(())
+        Ok(done)
     }
 
     /// Writes the cells of `after`, and those that only `before` has.
@@ -239,10 +276,10 @@ impl RowRules {
         let (size, start) = (self.sizes[index], out.len());
         let prefix_len = prefix_len(size);
         // A COMPRESSED column's first byte says that the value is stored as it is.
-        out.resize(
-            start + prefix_len + usize::from(matches!(size, CellSize::Compressed(_))),
-            0,
-        );
+        let head_len = prefix_len + usize::from(matches!(size, CellSize::Compressed(_)));
+        // Unlike `resize`, this calls no `memset`.
+        out.extend_from_slice(&[0; 8]);
+        out.truncate(start + head_len);
         match &self.columns[index].mask {
             Some(mask) => mask.put(out, value),
             None => out.extend_from_slice(value),
