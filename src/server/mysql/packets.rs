@@ -18,7 +18,6 @@ use binlog::batch::{Batch, BatchEntry};
 use binlog::event::EventType;
 use borrowed::BorrowedParts;
 use cdc::memory::{MEMORY, MemoryUse, Reservation};
-use cdc::protocol::mysql::framing::FramedEvents;
 use cdc::protocol::mysql::packet::{self, EVENT_HEAD_LEN, PAYLOAD_LEN_MAX};
 use shared::{SharedPacketCache, SharedPackets};
 pub(super) use writer::PacketWriter;
@@ -208,11 +207,6 @@ impl<'a> PacketBuffer<'a> {
             return self.push_payload(&[&[0], event].concat());
         }
         packet::put_event(&mut self.bytes, &mut self.sequence, event);
-    }
-
-    #[inline]
-    pub(super) fn push_framed(&mut self, events: FramedEvents<'_>) {
-        self.event_bytes += events.put(&mut self.bytes, &mut self.sequence) as u64;
     }
 
     /// Adds an event of the current binlog file.

@@ -9,8 +9,7 @@ use binlog::event::{Event, EventType, flag};
 use binlog::format::FormatDescription;
 use binlog::position::LogOffset;
 use binlog::reader::put_packed;
-use cdc::filter::rewrite::EventSink;
-use cdc::protocol::mysql::framing::FramedEvents;
+use cdc::filter::rewrite::{EventSink, split_events};
 
 use crate::server::mysql::packets::PacketBuffer;
 use crate::server::spill::SpillReader;
@@ -249,9 +248,9 @@ impl EventSink for EventStream<'_> {
     }
 
     #[inline]
-    fn copied_originals(&mut self, events: FramedEvents<'_>) {
+    fn copied_originals(&mut self, events: &[u8]) {
         debug_assert_eq!(self.received, Received::Nothing);
-        self.packets.push_framed(events);
+        split_events(events).for_each(|it| self.packets.push_event(it));
     }
 
     #[inline]

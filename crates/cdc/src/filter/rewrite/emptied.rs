@@ -6,18 +6,13 @@ use binlog::gtid::Gtid;
 use binlog::gtid_event::gtid_of;
 use binlog::plain::PlainTransaction;
 
-use crate::protocol::mysql::framing::FramedEvents;
-use crate::protocol::mysql::packet;
-
 /// A transaction's tables are a bit mask.
 pub(super) const TABLES_MAX: usize = u64::BITS as usize;
 
 pub(super) struct EmptiedTransactions {
     transactions: Vec<EmptiedTransaction>,
-    /// What is left of each: the packets of its GTID, BEGIN and XID.
-    packets: Vec<u8>,
-    /// Where each packet starts, and where the last one ends.
-    starts: Vec<u32>,
+    /// What is left of each: its GTID, BEGIN and XID.
+    events: Vec<u8>,
 }
 
 pub(super) struct EmptiedTransaction {
@@ -29,8 +24,8 @@ pub(super) struct EmptiedTransaction {
     pub gtid: Option<Gtid>,
     /// How many events it has in the log.
     entry_count: usize,
-    /// The index of the packet after it.
-    packets_end: usize,
+    /// Where it ends in `events`.
+    events_end: usize,
 }
 
 /// The events before the body of a plain transaction.
@@ -40,7 +35,7 @@ pub(super) fn opening(entries: &[BatchEntry]) -> &[BatchEntry] {
 
 impl EmptiedTransactions {
     pub(super) fn of(batch: &Batch) -> Self {
-        let (mut transactions, mut packets, mut starts) = (Vec::new(), Vec::new(), vec![0]);
+        let (mut transactions, mut events) = (Vec::new(), Vec::new());
         let (mut rest, mut previous_database) = (batch.entries(), None);
         while let Some(first) = rest.first() {
             let mut tables = 0;
@@ -63,8 +58,7 @@ impl EmptiedTransactions {
                 continue;
             };
             for entry in opening(all).iter().chain([xid]) {
-                packet::put_event(&mut packets, &mut 0, batch.event(entry).bytes());
-                starts.push(packets.len() as u32);
+                events.extend_from_slice(batch.event(entry).bytes());
             }
             transactions.push(EmptiedTransaction {
                 continues: previous_database.replace(database) == Some(database),
@@ -72,21 +66,18 @@ impl EmptiedTransactions {
                 tables,
                 gtid,
                 entry_count: all.len(),
-                packets_end: starts.len() - 1,
+                events_end: events.len(),
             });
             rest = &rest[all.len()..];
         }
         Self {
             transactions,
-            packets,
-            starts,
+            events,
         }
     }
 
     pub(super) fn memory_size(&self) -> usize {
-        self.transactions.capacity() * size_of::<EmptiedTransaction>()
-            + self.packets.capacity()
-            + self.starts.capacity() * size_of::<u32>()
+        self.transactions.capacity() * size_of::<EmptiedTransaction>() + self.events.capacity()
     }
 
     /// The events of the accepted transactions that follow the one which ends at `end`, up to
@@ -96,17 +87,17 @@ impl EmptiedTransactions {
         end: u64,
         len_max: usize,
         accepts: impl Fn(&EmptiedTransaction) -> bool,
-    ) -> Option<(FramedEvents<'_>, usize)> {
-        let index = (self.transactions.binary_search_by_key(&end, |it| it.end)).ok()?;
-        let first = self.transactions[index].packets_end;
-        let end_max = self.starts[first] as usize + len_max;
-        let run = self.transactions[index + 1..].iter().take_while(|it| {
-            it.continues && self.starts[it.packets_end] as usize <= end_max && accepts(it)
+    ) -> (&[u8], usize) {
+        let Ok(index) = self.transactions.binary_search_by_key(&end, |it| it.end) else {
+            return (&[], 0);
+        };
+        let start = self.transactions[index].events_end;
+        let run = self.transactions[index + 1..]
+            .iter()
+            .take_while(|it| it.continues && it.events_end - start <= len_max && accepts(it));
+        let (end, count) = run.fold((start, 0), |(_, count), it| {
+            (it.events_end, count + it.entry_count)
         });
-        let (end, count) = run.fold((first, 0), |(_, count), it| {
-            (it.packets_end, count + it.entry_count)
-        });
-        let (bytes, starts) = (&self.packets[..], &self.starts[first..=end]);
-        Some((FramedEvents { bytes, starts }, count))
+        (&self.events[start..end], count)
     }
 }

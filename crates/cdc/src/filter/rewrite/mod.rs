@@ -23,7 +23,7 @@ use binlog::build::EventHeader;
 use binlog::event::{EventType, flag};
 use binlog::gtid_event::MariaGtidEvent;
 pub use columns::{ColumnFilter, ReplicaColumnRules};
-pub use output::EventSink;
+pub use output::{EventSink, split_events};
 use output::{HeldEvents, TxnOutput};
 pub use payload::{FilteredPayload, repack};
 use row_index::Candidates;

@@ -4,7 +4,6 @@ use binlog::batch::{Batch, BatchEntry};
 use binlog::event::{self, Event};
 
 use super::RewriteError;
-use crate::protocol::mysql::framing::FramedEvents;
 
 /// The most bytes held back for one decision. Only LOAD DATA in statement format comes near it.
 pub(super) const HELD_LEN_MAX: usize = 16 << 20;
@@ -13,7 +12,7 @@ const KEPT_CAPACITY_MAX: usize = 16 << 10;
 
 /// `bytes` are whole events that were verified before.
 #[inline]
-pub(super) fn split_events(mut bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
+pub fn split_events(mut bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
     std::iter::from_fn(move || bytes.split_off(..event::stated_len(bytes)?))
 }
 
@@ -30,8 +29,8 @@ pub trait EventSink {
     }
 
     /// Receives copies of unchanged events of the log, at most 16 KiB in all.
-    fn copied_originals(&mut self, events: FramedEvents<'_>) {
-        events.events().for_each(|it| self.copy(it));
+    fn copied_originals(&mut self, events: &[u8]) {
+        split_events(events).for_each(|it| self.copy(it));
     }
 }
 

@@ -87,13 +87,11 @@ impl EventRewriter {
         let Some(emptied) = indexes.emptied(batch) else {
             return 0;
         };
-        let run = emptied.after(start, RUN_LEN_MAX as usize, |it| {
+        let (events, count) = emptied.after(start, RUN_LEN_MAX as usize, |it| {
             it.end <= limit && it.tables & !decided == 0 && is_wanted(it.gtid.as_ref())
         });
-        run.map_or(0, |(events, count)| {
-            sink.copied_originals(events);
-            count
-        })
+        sink.copied_originals(events);
+        count
     }
 
     /// An error is left for [`EventRewriter::event`] to report.

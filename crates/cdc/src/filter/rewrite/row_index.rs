@@ -191,6 +191,13 @@ impl Candidates {
         self.tables[table] = Some(is_covered);
     }
 
+    /// False if it is known that no row of the event passes.
+    #[inline]
+    pub(super) fn may_pass(&self, batch: &Batch, entry: &BatchEntry) -> bool {
+        entry.table().and_then(|it| self.covers(it)) != Some(true)
+            || !self.within(batch, entry, entry).is_empty()
+    }
+
     /// The file offset of the first one at or after `offset`.
     pub(super) fn next(&self, batch: &Batch, offset: u64) -> Option<u64> {
         let offset_of = |it: &Range<u32>| batch.start() + u64::from(it.start);

@@ -306,7 +306,7 @@ impl EventRewriter {
         }
         let rows = match (verdict, &mut filter.columns) {
             (TableVerdict::Whole, _) => TableRows::Unchanged,
-            (TableVerdict::HasRules, Some(columns)) => {
+            (TableVerdict::HasRules, Some(columns)) if self.candidates.may_pass(batch, entry) => {
                 columns.rules_for(RowsHeader::parse(event, table_id_len)?)?
             }
             _ => TableRows::Dropped,

@@ -5,7 +5,7 @@ use binlog::event::EventType;
 use binlog::gtid::GtidSet;
 use binlog::gtid_event::gtid_of;
 
-use super::packet::{self, EVENT_HEAD_LEN, PAYLOAD_LEN_MAX, SEQUENCE_AT};
+use super::packet::{self, PAYLOAD_LEN_MAX};
 
 /// What a run of packets holds, so that a dump can send it without looking at its events.
 #[derive(Debug, Clone, Default)]
@@ -47,39 +47,6 @@ impl PacketSummary {
             packet::put_event(out, &mut sequence, event.bytes());
         }
         self.sequence = sequence;
-    }
-}
-
-/// Consecutive packets of one event each, which many clients copy with their own sequence numbers.
-#[derive(Debug, Clone, Copy)]
-pub struct FramedEvents<'a> {
-    /// A buffer that holds them.
-    pub bytes: &'a [u8],
-    /// Where each starts in it, and where the last one ends.
-    pub starts: &'a [u32],
-}
-
-impl<'a> FramedEvents<'a> {
-    pub fn events(self) -> impl Iterator<Item = &'a [u8]> {
-        let event = |it: &[u32]| &self.bytes[it[0] as usize + EVENT_HEAD_LEN..it[1] as usize];
-        self.starts.windows(2).map(event)
-    }
-
-    /// Appends the packets, and returns the total length of their events.
-    #[inline]
-    pub fn put(self, out: &mut Vec<u8>, sequence: &mut u8) -> usize {
-        let Some((end, starts @ [first, ..])) = self.starts.split_last() else {
-            return 0;
-        };
-        let (len, mut number) = (out.len(), *sequence);
-        out.extend_from_slice(&self.bytes[*first as usize..*end as usize]);
-        let packets = &mut out[len..];
-        for start in starts {
-            packets[(start - first) as usize + SEQUENCE_AT] = number;
-            number = number.wrapping_add(1);
-        }
-        *sequence = number;
-        packets.len() - starts.len() * EVENT_HEAD_LEN
     }
 }
 
