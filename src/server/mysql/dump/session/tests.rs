@@ -1,6 +1,7 @@
 use binlog::build::EventHeader;
 use binlog::compressed::payload_event;
 use binlog::event::Event;
+use binlog::event::EventType;
 use binlog::gtid::GtidSet;
 use binlog::scan::EventScanner;
 use bytes::BytesMut;
