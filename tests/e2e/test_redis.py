@@ -192,6 +192,34 @@ def test_old_and_new_keys_are_deleted_even_if_redis_gets_them_back(lab, redis):
     wait_for_keys(redis, *kept)
 
 
+def test_a_server_that_restarts_inside_a_transaction_gets_all_of_it(lab, redis):
+    source = shop(lab, "CREATE TABLE u (id INT PRIMARY KEY); INSERT INTO t VALUES (1, 1)")
+    relay = start(lab, source, redis, set={**ROWS, "shop.u": "u:{misspelt}"})
+    wait_for_position_after(source, redis)
+    redis.client.save()
+    source.sql("USE shop; BEGIN; UPDATE t SET a = 2; INSERT INTO u VALUES (1); COMMIT")
+    relay.wait_for_log("sink cache has stopped")
+    wait_until_equal(redis, source)
+    redis.kill()
+    redis.start()
+    relay.config["subscription"]["cache"]["sink"]["set"]["shop.u"] = "u:{id}"
+    operating.reload(relay)
+    wait_until_equal(redis, source, "shop", ("t", "u"))
+
+
+def test_a_relay_that_loses_its_files_in_a_snapshot_copies_again(lab, redis):
+    source = snapshots.shop(lab, 3000)
+    copy = {**snapshots.INITIAL, "sink": sink_to(redis, set=ROWS)}
+    relay = lab.relay(source, {"cache": copy}, start="latest", snapshot_rows_per_second=100)
+    until(redis.contents, "the first rows")
+    relay.kill()
+    shutil.rmtree(relay.data)
+    assert len(redis.contents()) < 3000
+    relay.config["source"]["main"]["snapshot_rows_per_second"] = None
+    relay.start()
+    wait_until_equal(redis, source)
+
+
 def test_values_expiry_and_minimal_row_images(lab, redis):
     source = shop(
         lab,

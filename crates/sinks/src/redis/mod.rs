@@ -199,7 +199,11 @@ impl RedisSink {
                     "the log no longer has Redis's position, {place}, so the sink starts with a snapshot"
                 )));
             }
-            if self.cursor.token().is_some_and(|it| token.at < it.at) {
+            // A checkpoint is the start of its transaction, which may take many batches.
+            let is_later = |it: ResumeToken| {
+                token.at < it.at || (has_restarted && it.snapshot_entry == 0 && token < it)
+            };
+            if self.cursor.token().is_some_and(is_later) {
                 self.reporter.warn(&format!(
                     "Redis may lack the changes after {place}, so they are sent again"
                 ));

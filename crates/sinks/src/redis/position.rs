@@ -50,7 +50,6 @@ pub(super) fn write(
         event: 0,
         row: 0,
         snapshot_entry: 0,
-        is_copying: false,
         ..checkpoint.clone()
     };
     for server in &mut servers.all {
