@@ -206,6 +206,40 @@ class TestLookups(Fixtures):
             assert_documents(target, joined(source))
         assert drifted(relay).keys() <= {"shop.old_categories"}
 
+    def test_a_deleted_row_leaves_the_documents_that_link_to_it(self, lab, target):
+        source = catalogue(lab)
+        source.sql("""
+            USE shop; CREATE TABLE related (
+                product_id INT, other_id INT, PRIMARY KEY (product_id, other_id),
+                FOREIGN KEY (product_id) REFERENCES products (id) ON DELETE CASCADE,
+                FOREIGN KEY (other_id) REFERENCES products (id) ON DELETE CASCADE
+            );
+            INSERT INTO related VALUES (3, 7), (3, 8)
+        """)
+        related = {**TAGS, "field": "related", "through": "shop.related", "table": "shop.products", "value": "id"}
+        lab.relay(source, search(target, [{**related, "through_on": {"other_id": "id"}}]))
+        until(lambda: target.rows("products").get("3", {}).get("related") == [7, 8], "the links")
+        source.sql("DELETE FROM shop.products WHERE id = 7")
+        until(lambda: target.rows("products")["3"]["related"] == [8], "the link to go")
+
+    @pytest.mark.parametrize(
+        ("tag_type", "code_type", "code"),
+        [
+            ("VARCHAR(9) CHARACTER SET latin1", "VARCHAR(9) CHARACTER SET utf8mb4", "😀"),
+            ("VARCHAR(9) CHARACTER SET utf8mb4", "ENUM('é', 't2', 't1', 't0') CHARACTER SET utf8mb4", "é"),
+        ],
+        ids=["charsets", "enum"],
+    )
+    def test_join_columns_of_different_types(self, lab, target, tag_type, code_type, code):
+        source = catalogue(lab)
+        source.sql(f"ALTER TABLE shop.product_tags MODIFY tag {tag_type}")
+        source.sql(f"ALTER TABLE shop.tags MODIFY code {code_type}")
+        lab.relay(source, search(target))
+        change = f"INSERT INTO tags VALUES ('{code}', ''); UPDATE tags SET label = 'new' WHERE code = 't0'"
+        for statement in ["DO 0", change]:
+            source.sql(f"USE shop; {statement}")
+            assert_documents(target, joined(source))
+
     def test_masks_and_row_conditions_apply_to_looked_up_rows(self, lab, target):
         source = catalogue(lab)
         rules = {"masks": {"shop.categories": {"name": "first:2"}}, "rows": {"shop.categories": "note = ''"}}

@@ -107,7 +107,7 @@ impl<S: KeyedStore> KeyedSink<S> {
             if self.plans.settings.has_lookups() {
                 self.end_partial_retry(change.token).await?;
             }
-            self.note_drift(change, drift);
+            self.note_drift(change, drift, &[]);
         }
         Ok(())
     }

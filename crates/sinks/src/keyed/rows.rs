@@ -45,8 +45,8 @@ impl<S: KeyedStore> KeyedSink<S> {
     ) -> Result<(), SinkError> {
         let retried_until = self.partial_retry.as_ref().map(|it| it.token);
         self.note_changed_rows(change, rows, retried_until)?;
-        for Cascade { drift, .. } in self.detector.of_rows(change, rows) {
-            self.note_drift(change, &drift);
+        for Cascade { drift, path } in self.detector.of_rows(change, rows) {
+            self.note_drift(change, &drift, &path);
             if !self.plans.settings.is_only_looked_up(&drift.table) {
                 self.reporter.drifted(&drift.table, &drift.cause(change))?;
             }

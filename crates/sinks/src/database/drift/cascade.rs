@@ -28,6 +28,8 @@ pub struct Cascade {
 pub struct CascadeLink {
     pub parent: TableName,
     pub child: TableName,
+    /// The child's columns of the key.
+    pub columns: Vec<String>,
     /// True if the parent's rows are deleted, and false if they are updated.
     pub is_delete: bool,
     pub action: ReferentialAction,
@@ -179,6 +181,7 @@ pub(super) fn trace(
             path.push(CascadeLink {
                 parent: parent.name.clone(),
                 child: child.name.clone(),
+                columns: key.columns.clone(),
                 is_delete,
                 action,
             });

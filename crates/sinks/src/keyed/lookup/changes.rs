@@ -3,17 +3,23 @@
 use std::collections::BTreeSet;
 use std::rc::Rc;
 
+use binlog::DecodeError;
+use binlog::charset::Charset;
 use binlog::rows::{Cell, Operation, RowImage};
 use binlog::table::TableName;
+use binlog::value::Value;
+use cdc::change::format::plain;
 use cdc::change::layout::{LayoutColumn, TableLayout};
 use cdc::change::{Change, ChangeBody, ResumeToken, Rows};
 use cdc::schema::NOW;
+use cdc::schema::table::DataType;
 use cdc::snapshot::key::{self, Key};
+use jiff::tz::TimeZone;
 
 use super::RowOrigin;
 use crate::database::dead_letters::RowInfo;
-use crate::database::drift::{Drift, DriftKind, backfills_rows, offset_of};
-use crate::database::lookup::Lookup;
+use crate::database::drift::{CascadeLink, Drift, DriftKind, backfills_rows, offset_of};
+use crate::database::lookup::{Join, Lookup};
 use crate::database::mapping::{MappingPlan, find_column, has_had_name};
 use crate::keyed::KeyedSink;
 use crate::keyed::store::KeyedStore;
@@ -43,8 +49,8 @@ pub(super) struct ChangedRows {
 pub(super) fn literals<'a>(
     layout: &TableLayout,
     fields: impl Iterator<Item = &'a LayoutColumn>,
-    image: RowImage<'_>,
-    fallback: RowImage<'_>,
+    (image, fallback): (RowImage<'_>, RowImage<'_>),
+    write: fn(Value<'_>, &DataType) -> Result<String, DecodeError>,
 ) -> Result<Option<Key>, String> {
     let literal = |field: &LayoutColumn| match (
         field.latest(fallback, image),
@@ -56,7 +62,7 @@ pub(super) fn literals<'a>(
         (Cell::Bytes(bytes), _) => field
             .codec
             .decode(bytes)
-            .and_then(key::literal)
+            .and_then(|it| write(it, &layout.column(field).data_type))
             .map(Some)
             .map_err(|it| it.to_string()),
         (Cell::Null, _) => Ok(None),
@@ -65,6 +71,21 @@ pub(super) fn literals<'a>(
         )),
     };
     fields.map(literal).collect()
+}
+
+/// A literal to compare with the value's own column.
+pub(super) fn key_literal(value: Value<'_>, _: &DataType) -> Result<String, DecodeError> {
+    key::literal(value)
+}
+
+/// A literal to compare with another table's column. A join compares an ENUM or SET by its labels.
+fn join_literal(value: Value<'_>, data_type: &DataType) -> Result<String, DecodeError> {
+    let (Value::Enum(_) | Value::Set(_)) = value else {
+        return key::literal(value);
+    };
+    let mut label = Vec::new();
+    plain::put_text(&mut label, value, data_type, &TimeZone::UTC)?;
+    key::literal(Value::Text(&label, Charset::Utf8mb4))
 }
 
 /// `None` if the row's mapping has no lookups. `own` is the table's layout.
@@ -81,7 +102,20 @@ pub(in crate::keyed) fn origin<Options: Clone>(
         .iter()
         .map(|it| &it.field)
         .filter(|it| plan.added(it).is_none());
-    Ok(literals(own, fields, after, before)?.map(|key| Rc::new((plan.source.clone(), key))))
+    Ok(literals(own, fields, (after, before), key_literal)?
+        .map(|key| Rc::new((plan.source.clone(), key))))
+}
+
+/// Whether a cascade goes from a main row along the lookup's own joins, so that it reaches only
+/// rows of that row's document.
+fn follows_joins(path: &[CascadeLink], id: &JoinId, lookup: &Lookup) -> bool {
+    let is_join = |(link, join): (&CascadeLink, &Join)| {
+        let is_joined_on = |name: &String| join.on.iter().any(|it| it.1.eq_ignore_ascii_case(name));
+        join.is_of(&id.main, &link.child) && link.columns.iter().all(is_joined_on)
+    };
+    path.len() == id.join + 1
+        && path[0].parent == id.main
+        && path.iter().zip(&lookup.joins).all(is_join)
 }
 
 impl<S: KeyedStore> KeyedSink<S> {
@@ -191,8 +225,13 @@ impl<S: KeyedStore> KeyedSink<S> {
                 }
                 let images = [(before, Operation::Insert), (after, Operation::Delete)];
                 for (image, _) in images.into_iter().filter(|it| it.1 != rows.operation) {
-                    if let Some(key) =
-                        literals(layout, fields.iter().copied(), image, before).map_err(stop)?
+                    if let Some(key) = literals(
+                        layout,
+                        fields.iter().copied(),
+                        (image, before),
+                        join_literal,
+                    )
+                    .map_err(stop)?
                     {
                         let len = KEY_OVERHEAD_LEN + key.iter().map(String::len).sum::<usize>();
                         let info = |sink: &Self| sink.dead_letters.info(change, rows, row, &[]);
@@ -209,24 +248,25 @@ impl<S: KeyedStore> KeyedSink<S> {
     }
 
     /// Has every document rewritten whose lookups may have lost or gained rows that are not logged.
-    pub(in crate::keyed) fn note_drift(&mut self, change: &Change<'_>, drift: &Drift) {
-        let (token, cause) = match change.body {
-            ChangeBody::Rows(rows) => (rows.start, Some(&rows.layout.table.name)),
+    /// `path` has the foreign keys of a cascade.
+    pub(in crate::keyed) fn note_drift(
+        &mut self,
+        change: &Change<'_>,
+        drift: &Drift,
+        path: &[CascadeLink],
+    ) {
+        let token = match change.body {
+            ChangeBody::Rows(rows) => rows.start,
             // A statement's own token already follows its transaction.
-            _ => (
-                ResumeToken {
-                    event: 1,
-                    ..ResumeToken::before(offset_of(change))
-                },
-                None,
-            ),
+            _ => ResumeToken {
+                event: 1,
+                ..ResumeToken::before(offset_of(change))
+            },
         };
-        // What a change of the main row cascades to belongs to that row's document alone.
-        for (id, lookup) in self
-            .readers_of(&drift.table)
-            .into_iter()
-            .filter(|it| Some(&it.0.main) != cause)
-        {
+        for (id, lookup) in self.readers_of(&drift.table) {
+            if follows_joins(path, &id, &lookup) {
+                continue;
+            }
             let is_read = |column| {
                 lookup.columns.is_empty()
                     || lookup.columns.iter().any(|it| has_had_name(column, &it.0))

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use binlog::charset::Charset;
 use binlog::format::FormatDescription;
 use binlog::rows::{Cell, RowImage};
 use binlog::table::TableName;
@@ -11,7 +12,7 @@ use cdc::change::format::plain;
 use cdc::change::layout::{LayoutColumn, TableLayout};
 use cdc::change::rules::ChangeRules;
 use cdc::schema::baseline::quoted;
-use cdc::schema::table::TableSchema;
+use cdc::schema::table::{ColumnSchema, TableSchema};
 use cdc::schema::{NOW, SchemaHistory};
 use cdc::snapshot::chunk::RowBuffer;
 use cdc::snapshot::key::{Key, KeyOrder};
@@ -19,7 +20,7 @@ use cdc::snapshot::select::SelectedTable;
 use foldhash::HashMap;
 
 use super::PAGE_LEN;
-use super::changes::{JoinId, literals};
+use super::changes::{JoinId, key_literal, literals};
 use crate::database::added;
 use crate::database::lookup::{Lookup, LookupShape};
 use crate::database::mapping::{MappedColumn, Mapping, MappingPlan, find_column, has_had_name};
@@ -67,6 +68,8 @@ struct BoundJoin {
     source: String,
     /// The qualified columns of the earlier table, and of this one.
     on: [Vec<String>; 2],
+    /// The earlier table's columns, as they are compared with this one's values.
+    compared: Vec<String>,
 }
 
 fn source_of(table: &TableSchema, alias: &str) -> String {
@@ -77,7 +80,14 @@ fn source_of(table: &TableSchema, alias: &str) -> String {
     )
 }
 
-fn qualified(table: &TableSchema, alias: &str, name: &str) -> Result<String, String> {
+/// A column of a join, with its qualified name.
+type JoinColumn<'t> = (String, &'t ColumnSchema);
+
+fn qualified<'t>(
+    table: &'t TableSchema,
+    alias: &str,
+    name: &str,
+) -> Result<JoinColumn<'t>, String> {
     let renamed = || table.columns.iter().position(|it| has_had_name(it, name));
     let index = table.position_of(name).or_else(renamed);
     let index = index.ok_or_else(|| {
@@ -86,7 +96,28 @@ fn qualified(table: &TableSchema, alias: &str, name: &str) -> Result<String, Str
             full_name(&table.name)
         )
     })?;
-    Ok(format!("{alias}.{}", quoted(&table.columns[index].name)))
+    let column = &table.columns[index];
+    Ok((format!("{alias}.{}", quoted(&column.name)), column))
+}
+
+/// The server converts the narrower side of a join, but refuses a literal that a column cannot hold.
+fn compared_with((name, column): &JoinColumn<'_>, (_, other): &JoinColumn<'_>) -> String {
+    match (column.data_type.charset, other.data_type.charset) {
+        (Some(own), Some(wider @ (Charset::Utf8mb3 | Charset::Utf8mb4)))
+            if ![wider, Charset::Utf8mb4, Charset::Binary].contains(&own) =>
+        {
+            let collation = other
+                .collation
+                .as_ref()
+                .map(|it| format!(" COLLATE {}", quoted(it)));
+            format!(
+                "CONVERT({name} USING {}){}",
+                wider.name(),
+                collation.unwrap_or_default()
+            )
+        }
+        _ => name.clone(),
+    }
 }
 
 /// `(a,b) IN ((1,2),(3,4))`.
@@ -153,12 +184,12 @@ impl<S: KeyedStore> MainTable<S> {
                 let alias = format!("j{}", joins.len());
                 let selected = SelectedTable::new((found, &alias), (schemas, rules), format)?;
                 let table = Arc::clone(&selected.layout().table);
-                let own = join
+                let own: Vec<_> = join
                     .on
                     .iter()
                     .map(|it| qualified(&table, &alias, &it.1))
                     .collect::<Result<_, _>>()?;
-                let other = join
+                let other: Vec<_> = join
                     .on
                     .iter()
                     .map(|it| qualified(&earlier.0, &earlier.1, &it.0))
@@ -166,7 +197,10 @@ impl<S: KeyedStore> MainTable<S> {
                 joins.push(BoundJoin {
                     selected,
                     source: source_of(&table, &alias),
-                    on: [other, own],
+                    compared: Vec::from_iter(
+                        other.iter().zip(&own).map(|it| compared_with(it.0, it.1)),
+                    ),
+                    on: [other, own].map(|side| Vec::from_iter(side.into_iter().map(|it| it.0))),
                 });
                 earlier = (table, alias);
             }
@@ -198,7 +232,12 @@ impl<S: KeyedStore> MainTable<S> {
     }
 
     fn key_of(&self, image: RowImage<'_>) -> Result<Option<Key>, String> {
-        literals(self.selected.layout(), self.key.iter(), image, image)
+        literals(
+            self.selected.layout(),
+            self.key.iter(),
+            (image, image),
+            key_literal,
+        )
     }
 
     /// Conditions that together select the rows which are joined to the changed ones.
@@ -208,7 +247,7 @@ impl<S: KeyedStore> MainTable<S> {
         };
         let joins = &self.lookups[id.lookup].joins;
         let condition = |keys: &[&Key]| {
-            let last = any_of(&joins[id.join].on[0], keys.iter().copied());
+            let last = any_of(&joins[id.join].compared, keys.iter().copied());
             joins[..id.join]
                 .iter()
                 .rfold(last, |inner, BoundJoin { source, on, .. }| {
@@ -394,6 +433,7 @@ impl<S: KeyedStore> BoundLookup<S> {
                 selected,
                 source,
                 on,
+                ..
             } in &self.joins
             {
                 list += &format!(",{}", selected.select_list());
