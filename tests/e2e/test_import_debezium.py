@@ -109,7 +109,7 @@ def test_what_has_no_equivalent_is_named(tmp_path):
 
 
 def test_avro_logins_and_secrets(tmp_path):
-    jaas = 'org.apache.kafka.common.security.scram.ScramLoginModule required username="k" password="secret";'
+    jaas = 'org.apache.kafka.common.security.scram.ScramLoginModule required username="k" password="${env:KAFKA}";'
     settings = {
         "database.password": "${file:/etc/secrets.properties:db.password}",
         "database.ssl.mode": "verify_identity",
@@ -120,12 +120,13 @@ def test_avro_logins_and_secrets(tmp_path):
     for part in ("key", "value"):
         settings[f"{part}.converter"] = "io.confluent.connect.avro.AvroConverter"
         settings[f"{part}.converter.schema.registry.url"] = "http://127.0.0.1:9"
-        settings[f"{part}.converter.basic.auth.user.info"] = "r:hunter2"
-    subscription, source, warnings = loaded(tmp_path, example(settings), DB_PASSWORD="x")
-    assert source["url"] == "mysql://u:${DB_PASSWORD}@127.0.0.1:3306?ssl-mode=verify-identity"
+        settings[f"{part}.converter.basic.auth.user.info"] = "${file:/etc/registry:user}:hunter2"
+    variables = dict.fromkeys(["SECRETS_DB_PASSWORD", "KAFKA", "REGISTRY_USER"], "x")
+    subscription, source, warnings = loaded(tmp_path, example(settings), **variables)
+    assert source["url"] == "mysql://u:${SECRETS_DB_PASSWORD}@127.0.0.1:3306?ssl-mode=verify-identity"
     sink = subscription["sink"]
-    assert (sink["format"], sink["properties"]["sasl.password"]) == ("debezium-avro", "secret")
-    assert sink["schema_registry"] == {"url": ["http://127.0.0.1:9"], "user": "r", "password": "hunter2"}
+    assert (sink["format"], sink["properties"]["sasl.password"]) == ("debezium-avro", "${KAFKA}")
+    assert sink["schema_registry"] == {"url": ["http://127.0.0.1:9"], "user": "${REGISTRY_USER}", "password": "hunter2"}
     assert "hunter2" not in warnings
 
 

@@ -76,6 +76,12 @@ pub(crate) fn topics(
                     if chosen.is_empty() && (key.is_empty() || !key.iter().all(is_delivered)) =>
                 {
                     usage.keyless.push(format!("{database}.{table}"));
+                    if !key.is_empty() {
+                        diagnostics.push(Diagnostic::warning(format!(
+                            "the records of {database}.{table} have no key, since a column of its \
+                             primary key is excluded; include it, or set `message_key_columns`"
+                        )));
+                    }
                 }
                 Ok(_) => {}
                 Err(cause) => diagnostics.push(Diagnostic::error(cause)),

@@ -95,7 +95,7 @@ fn parse(text: &str) -> Result<BTreeMap<String, String>, String> {
         .ok_or("it is not a JSON object")?;
     let name = json.as_object().and_then(|it| it.get_key_value("name"));
     let text = |value: &Json| match value {
-        Json::String(text) => from_provider(text),
+        Json::String(text) => from_providers(text),
         Json::Null => String::new(),
         other => other.to_string(),
     };
@@ -106,22 +106,37 @@ fn parse(text: &str) -> Result<BTreeMap<String, String>, String> {
         .collect())
 }
 
-/// Turns the reference of a Kafka config provider, such as `${file:/secrets:db.password}`, into an
-/// environment variable.
-fn from_provider(text: &str) -> String {
-    let reference = text
-        .strip_prefix("${")
-        .and_then(|it| it.strip_suffix('}'))
-        .and_then(|it| it.rsplit_once(':'));
-    match reference {
-        Some(("env", name)) => format!("${{{name}}}"),
-        Some((_, key)) => format!(
-            "${{{}}}",
-            key.to_uppercase()
-                .replace(|it: char| !it.is_ascii_alphanumeric(), "_")
-        ),
-        None => text.to_owned(),
+/// Turns each reference to a Kafka config provider into an environment variable.
+fn from_providers(text: &str) -> String {
+    let mut parts = text.split("${");
+    let first = parts.next().unwrap_or_default().to_owned();
+    parts.fold(first, |done, part| {
+        let found =
+            (part.split_once('}')).and_then(|(inner, after)| Some((variable_of(inner)?, after)));
+        match found {
+            Some((name, after)) => format!("{done}${{{name}}}{after}"),
+            None => format!("{done}${{{part}"),
+        }
+    })
+}
+
+/// `SECRETS_DB_PASSWORD` for `file:/etc/secrets.properties:db.password`. The key alone could be
+/// that of another file, or a variable of the shell.
+fn variable_of(reference: &str) -> Option<String> {
+    let (place, key) = reference.rsplit_once(':')?;
+    if place == "env" {
+        return Some(key.to_owned());
     }
+    let file = place.rsplit([':', '/', '\\']).find(|it| !it.is_empty())?;
+    let stem = file.split('.').find(|it| !it.is_empty())?;
+    let name = format!(
+        "{}_{key}",
+        stem.trim_start_matches(|it: char| it.is_ascii_digit())
+    );
+    Some(
+        name.to_uppercase()
+            .replace(|it: char| !it.is_ascii_alphanumeric(), "_"),
+    )
 }
 
 fn url(file: &File<'_>, host: &str, user: &str) -> String {

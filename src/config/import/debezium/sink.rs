@@ -135,14 +135,13 @@ fn add_converters(file: &File<'_>, sink: &mut Section) {
         None => file.warn("value.converter.schema.registry.url is missing; the relay will not start without a registry's `url`"),
     }
     either("basic.auth.credentials.source");
-    if let Some((user, password)) = either("basic.auth.user.info")
-        .as_deref()
-        .and_then(|it| it.split_once(':'))
-    {
-        registry.extend([
+    match either("basic.auth.user.info").as_deref().map(|it| it.split_once(':')) {
+        Some(Some((user, password))) => registry.extend([
             ("user".into(), user.into()),
             ("password".into(), password.into()),
-        ]);
+        ]),
+        Some(None) => file.warn("basic.auth.user.info is not written as USER:PASSWORD; set the registry's `user` and `password`"),
+        None => {}
     }
     if either("auto.register.schemas").is_some_and(|it| it.eq_ignore_ascii_case("false")) {
         registry.insert("auto_register".into(), false.into());

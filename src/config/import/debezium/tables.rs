@@ -60,6 +60,9 @@ pub(super) fn add_rules(file: &File<'_>, section: &mut Section) {
     if !included.is_empty() {
         file.warn("column.include.list: a table that it does not name keeps all its columns");
     }
+    if !included.is_empty() || !excluded.is_empty() {
+        file.warn("column lists apply to keys too: a table whose primary key is not included has records without a key");
+    }
     for (ours, key, list) in [
         ("include_columns", "column.include.list", included),
         ("exclude_columns", "column.exclude.list", excluded),
