@@ -303,3 +303,25 @@ def test_a_reload_ends_the_wait_for_a_low_rate(lab):
     operating.reload(relay)
     snapshots.wait_until_done(relay)
     assert mirror.value("SELECT COUNT(*) FROM shop.keyless") == 3000
+
+
+def test_a_log_that_is_behind_its_target_is_no_reason_to_copy_again(lab):
+    source, target = snapshots.shop(lab, 10), lab.server()
+    proxy = lab.proxy(source.login)
+    relay = lab.relay(proxy.endpoint, snapshots.mirror(target, {"snapshot": "when_needed"}), start="latest")
+    snapshots.wait_until_done(relay)
+    relay.stop()
+    earlier = shutil.copytree(relay.data, lab.directory / "earlier")
+    source.sql("DELETE FROM shop.t WHERE id > 5")
+    relay.start()
+    until(lambda: target.value("SELECT COUNT(*) FROM shop.t") == 5, "the deletes")
+    relay.stop()
+    shutil.rmtree(relay.data)
+    earlier.rename(relay.data)
+    proxy.hold()
+    relay.start()
+    relay.wait_for_log("the target's position, .* is not in the log")
+    proxy.admit()
+    source.sql("DELETE FROM shop.t WHERE id > 4")
+    until(lambda: target.value("SELECT COUNT(*) FROM shop.t") == 4, "the next delete")
+    assert "copying every table again" not in relay.log_text()

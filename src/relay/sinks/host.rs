@@ -7,6 +7,7 @@ use std::pin::Pin;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use binlog::format::FormatDescription;
 use binlog::position::LogOffset;
@@ -24,12 +25,17 @@ use sinks::host::{
 
 use crate::feed::{
     BatchCache, BlockedTransaction, ChangeError, ChangeReader, ChangeStep, Cursor, CursorError,
-    Role, SINK_CURSOR, WaitCondition, read_log,
+    Role, SINK_CURSOR, StartPosition, WaitCondition, read_log,
 };
+use crate::runtime;
 use crate::server::{CursorSnapshots, ServedSubscription};
 use crate::snapshot::SourceQueries;
 use crate::status::{Meter, State};
 use crate::store::StoreError;
+
+/// After this long the sink reports that its position is not in the log, and tries again.
+const CATCH_UP_TIME_MAX: Duration = Duration::from_secs(5);
+const CATCH_UP_POLL: Duration = Duration::from_millis(50);
 
 /// The relay's side of one running sink.
 pub(super) struct Host {
@@ -104,10 +110,20 @@ impl Host {
         let found = match checkpoint.is_copying && queue.is_unused() && !self.cursor.is_overriding()
         {
             true => Err(CursorError::SnapshotLost),
-            false => self.cursor.resume_from(checkpoint).await,
+            false => self.cursor.resume_from(checkpoint.clone()).await,
         };
         let is_recovering = self.subscription.snapshot == SnapshotMode::WhenNeeded
             || queue.full_snapshot_start().is_some();
+        let found = match found {
+            // A log that is behind has not lost it, and a snapshot would skip the changes after it.
+            Err(absent @ CursorError::CheckpointNotInLog(_)) if is_recovering => {
+                if !self.wait_for_source_end().await {
+                    return Err(absent);
+                }
+                self.cursor.resume_from(checkpoint).await
+            }
+            found => found,
+        };
         match found {
             Ok(found) => return Ok(self.snapshots.withdraw_initial().await.map(|()| found)?),
             Err(lost @ CursorError::SnapshotLost) => self.snapshots.request_recovery(&lost).await?,
@@ -122,6 +138,24 @@ impl Host {
             .ok_or(CursorError::SeekNotReached)?;
         self.cursor.seek(Ok(token), true);
         Ok((token, true))
+    }
+
+    /// False if the source does not answer, or the log does not soon reach where the source is now.
+    async fn wait_for_source_end(&self) -> bool {
+        let source = Arc::clone(&self.subscription.source);
+        let wait = move || {
+            let reached = async {
+                let state = source.probe.query().await.ok()?;
+                let end = (state.timeline, &state.end);
+                while let Ok(None) = StartPosition::Latest.find(&source.log, end) {
+                    runtime::sleep(CATCH_UP_POLL).await;
+                }
+                Some(())
+            };
+            let outcome = runtime::block_on(runtime::timeout(CATCH_UP_TIME_MAX, reached));
+            !source.has_server || matches!(outcome, Ok(Some(Some(()))))
+        };
+        runtime::spawn_blocking(wait).await
     }
 
     /// Otherwise the next leader would apply an override again, and repeat what followed it.
