@@ -7,7 +7,7 @@ import pytest
 
 from e2e import changes, checking, masking, operating, snapshots, sql_targets
 from e2e.scenarios import prepare_xa
-from harness import tools
+from harness import events, tools
 from harness.events import Type
 from harness.lab import FIRST_POSITION
 from harness.matrix import APPLIERS, matrix
@@ -171,12 +171,34 @@ def test_rules_follow_renames_and_copies(lab):
     masking.assert_hidden(rig.proxy.traffic())
 
 
+@matrix(["8.4", "mariadb"], version=VERSIONS)
+def test_statement_text_is_dropped_if_a_masked_table_may_be_behind_a_name(lab, version):
+    rig = Rig(lab, version, {**masking.RULES, "include": None})
+    rig.source.sql(f"""
+        {masking.user(1)}; CREATE DATABASE archive; CREATE TABLE archive.users (id INT); USE shop;
+        CREATE VIEW v AS SELECT id, name FROM users;
+        INSERT INTO archive.users SELECT id FROM users WHERE name = 'classified';
+        INSERT INTO archive.users SELECT id FROM shop.v WHERE name = 'classified';
+        INSERT INTO archive.users SELECT LENGTH('open text')
+    """)
+    assert rig.catch_up().value("SELECT COUNT(*) FROM archive.users") == 3
+    printed = changes.tail("-c", rig.relay.config_file, "--format", "canal-protobuf", *rig.source.binlogs())
+    for sent in (b"".join(it.raw for it in events.dump(rig.relay.endpoint())), printed):
+        assert b"open text" in sent
+        masking.assert_hidden(sent)
+
+
 STOPS = {
     "null": (
         "ALTER TABLE users MODIFY phone VARCHAR(30) NOT NULL",
         "after this statement on shop.users, the mask `null`",
     ),
     "unique": ("CREATE UNIQUE INDEX i ON users (card)", "masked values would collide"),
+    "functional": ("CREATE UNIQUE INDEX i ON users ((LOWER(card)))", "masked values would collide"),
+    "view": (
+        "CREATE VIEW v AS SELECT * FROM contacts; SET binlog_format = STATEMENT; UPDATE v SET email = 'classified'",
+        "binlog_format=ROW",
+    ),
     "narrower": ("ALTER TABLE contacts MODIFY email VARCHAR(20)", "changes its hashes"),
     "foreign": ("CREATE TABLE c (e VARCHAR(80), FOREIGN KEY (e) REFERENCES users (email))", "give both the same mask"),
     "key": ("ALTER TABLE contacts MODIFY ssn CHAR(9) NOT NULL UNIQUE", "a replica needs it for a unique key"),

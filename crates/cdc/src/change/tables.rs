@@ -364,3 +364,16 @@ pub(crate) fn has_column_rules(
         rules.columns.may_apply(&table, &later) || is_masked_elsewhere()
     }
 }
+
+/// Whether there are masks or conditions, and `name` is no known table. Any table may be behind it.
+pub(crate) fn may_be_view(
+    rules: &ChangeRules,
+    schemas: &SchemaHistory,
+    at: LogOffset,
+    name: &TableName,
+) -> bool {
+    rules.columns.rewrites_rows()
+        && !schemas.awaits_seed()
+        && !schemas.exists_at(at, name)
+        && !schemas.exists_at(schema::NOW, name)
+}

@@ -234,6 +234,12 @@ impl ColumnRules {
             .any(|it| matches!(it.action, RuleAction::Mask(_)))
     }
 
+    /// Whether it has a mask or a condition.
+    pub(crate) fn rewrites_rows(&self) -> bool {
+        (self.rules.iter())
+            .any(|it| matches!(it.action, RuleAction::Mask(_) | RuleAction::Rows(..)))
+    }
+
     pub fn has_conditions(&self) -> bool {
         self.rules
             .iter()

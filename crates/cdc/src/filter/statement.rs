@@ -8,6 +8,9 @@ use super::tables::is_shadow;
 use super::{ConsumerKind, MatchError, Matcher};
 use crate::sql::{self, Dialect, ObjectName, ParsedStatement, Statement};
 
+/// A default database that no real one can be.
+pub(crate) const UNQUALIFIED: &str = "\0";
+
 /// Decides tables and databases by name, for one consumer.
 pub(crate) trait NameFilter {
     fn passes(&mut self, database: &str, table: &str) -> Result<bool, MatchError>;
@@ -101,6 +104,14 @@ pub(crate) fn rows_query_passes(
         .tables()
         .unwrap_or_default();
     (tables.iter()).try_fold(!tables.is_empty(), |all, table| Ok(all && visible(table)?))
+}
+
+/// Whether the text names tables both with and without a database. The log does not say which
+/// database the bare names are in, unless the written table is among them.
+pub(crate) fn mixes_bare_names(text: &[u8], dialect: Dialect) -> bool {
+    let tables = sql::classify(text, UNQUALIFIED, dialect).tables();
+    let is_bare = |it: &ObjectName| it.database == UNQUALIFIED;
+    tables.is_some_and(|it| it.iter().any(is_bare) && !it.iter().all(is_bare))
 }
 
 /// One subscription's view of a [`Matcher`], as a replica sees it.

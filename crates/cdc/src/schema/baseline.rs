@@ -231,7 +231,10 @@ fn index(index: &Index) -> String {
         .map(|part| match (&part.column, part.prefix) {
             (Some(column), Some(prefix)) => format!("{}({prefix})", quoted(column)),
             (Some(column), None) => quoted(column),
-            (None, _) => "(0)".into(),
+            (None, _) => format!(
+                "(0{})",
+                String::from_iter(part.inputs.iter().map(|it| format!("+{}", quoted(it))))
+            ),
         });
     let kind = match index.kind {
         IndexKind::Primary => "PRIMARY KEY",

@@ -42,6 +42,7 @@ pub(crate) use self::fit::storage_of;
 pub use self::future::FutureSchema;
 pub use self::history::NOW;
 use self::history::SchemaVersions;
+pub use self::lineage::Lineage;
 use self::record::{SchemaEntry, SchemaRecord, StatementBytes};
 use self::table::TableSchema;
 use crate::limits;
@@ -252,6 +253,19 @@ impl SchemaHistory {
         self.read().history.entries_at(at)
     }
 
+    /// The table's lineage at the log's end.
+    pub fn lineage(&self, name: &TableName) -> Lineage {
+        let (name, latest) = self.read().history.latest(name, history::NameLookup::Exact);
+        latest.map(|it| it.state.lineage(&name)).unwrap_or_default()
+    }
+
+    /// That of each table which has one.
+    pub fn lineages(&self) -> Vec<(TableName, Lineage)> {
+        let all = self.names_at(NOW).into_iter();
+        let all = all.map(|name| (self.lineage(&name), name));
+        Vec::from_iter(all.filter(|it| !it.0.is_empty()).map(|it| (it.1, it.0)))
+    }
+
     /// Whether a temporary table of that thread hides the real one at `at`.
     pub fn is_temporary(&self, at: LogOffset, thread: u32, name: &TableName) -> bool {
         self.read().history.is_temporary(at, thread, name)
@@ -381,6 +395,12 @@ impl SchemaHistory {
 
     pub fn set_source(&self, source: SchemaSource) {
         self.write(|inner| inner.source = source);
+    }
+
+    /// Whether the source is yet to list its tables.
+    pub(crate) fn awaits_seed(&self) -> bool {
+        let inner = self.read();
+        inner.source == SchemaSource::Available && !inner.history.is_seeded
     }
 
     pub fn is_seeded(&self) -> bool {

@@ -167,6 +167,15 @@ impl Statement {
         }
     }
 
+    /// The tables or views whose rows it uses, without one that it creates.
+    pub(crate) fn existing(&self) -> impl Iterator<Item = &ObjectName> {
+        let written = match self {
+            Self::Data { written, .. } => &written[..],
+            _ => &[],
+        };
+        written.iter().chain(self.read())
+    }
+
     /// Every table that it writes or reads, once each, or `None` if they cannot be determined.
     pub fn tables(&self) -> Option<Vec<ObjectName>> {
         if matches!(self, Self::DropTrigger { .. } | Self::Call | Self::Unknown) {

@@ -155,10 +155,11 @@ impl ChangeDecoder {
         {
             return Ok(());
         }
-        // MariaDB logs no default database here, so a bare name counts as the written table's.
+        // MariaDB logs no default database here, so a bare name counts as the written table's. With
+        // column rules it always does, since a USE may follow BEGIN.
         let database = str::from_utf8(&self.database)
             .ok()
-            .filter(|it| !it.is_empty());
+            .filter(|it| !it.is_empty() && builder.config.rules.columns.is_empty());
         let dialect = default_dialect(current.source.batch.format());
         if !builder.text_passes(&text.sql, database.unwrap_or(&first.database), dialect)? {
             return Ok(());

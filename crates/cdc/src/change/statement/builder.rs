@@ -13,11 +13,13 @@ use binlog::table::TableName;
 
 use super::{AffectedTable, CanalEventType, StatementChange, StatementRole, needs_rows};
 use crate::change::StreamConfig;
-use crate::change::tables::has_column_rules;
+use crate::change::tables::{has_column_rules, may_be_view};
 use crate::change::text::charset;
 use crate::filter::MatchError;
 use crate::filter::rows::{RowsConsumer, check_ddl};
-use crate::filter::statement::{NameFilter, StatementMatch, match_statement, rows_query_passes};
+use crate::filter::statement::{
+    NameFilter, StatementMatch, match_statement, mixes_bare_names, rows_query_passes,
+};
 use crate::limits;
 use crate::schema::Effect;
 use crate::schema::baseline::quoted;
@@ -205,8 +207,21 @@ impl StatementBuilder<'_> {
         database: &str,
         dialect: Dialect,
     ) -> Result<bool, MatchError> {
-        Ok(self.hides_nothing()
-            || rows_query_passes(text, database, dialect, |it| self.is_fully_visible(it))?)
+        if !self.config.rules.columns.is_empty() && mixes_bare_names(text, dialect) {
+            return Ok(false);
+        }
+        let hides_nothing = self.hides_nothing();
+        let is_visible = |it: &ObjectName| Ok(self.is_fully_visible(it)? && !self.may_be_view(it));
+        Ok(hides_nothing || rows_query_passes(text, database, dialect, is_visible)?)
+    }
+
+    fn may_be_view(&self, name: &ObjectName) -> bool {
+        may_be_view(
+            &self.config.rules,
+            &self.config.schemas,
+            self.at,
+            &name.into(),
+        )
     }
 
     pub(crate) fn has_all_columns(&self, name: &TableName) -> bool {
@@ -402,6 +417,11 @@ impl StatementBuilder<'_> {
                     "its text uses excluded tables or columns, or tables with masks or row conditions",
                 ));
             }
+        }
+        if parsed.existing().any(|it| self.may_be_view(it)) {
+            let cause =
+                "it uses a view or an unknown table, which may hold masked or filtered rows";
+            return Err(needs_rows(entry, cause));
         }
         if self.config.needs.rows_only && entry.is_ddl() {
             return Err(needs_rows(entry, "this format holds only rows"));

@@ -14,7 +14,7 @@ use foldhash::HashMap;
 use super::RewriteError;
 use super::row_index::{Candidates, RowIndexCache};
 use crate::change::rules::ChangeRules;
-use crate::change::tables::{LayoutStatus, MappedTables, has_column_rules};
+use crate::change::tables::{LayoutStatus, MappedTables, has_column_rules, may_be_view};
 use crate::filter::columns::ColumnRules;
 use crate::filter::rows::{RowRules, RowsConsumer, check_ddl};
 use crate::filter::statement::AllTables;
@@ -203,6 +203,10 @@ impl ColumnFilter {
         has_column_rules(&self.rules.rules, &self.rules.schemas, self.at, name)
     }
 
+    pub(super) fn may_be_view(&self, name: &TableName) -> bool {
+        may_be_view(&self.rules.rules, &self.rules.schemas, self.at, name)
+    }
+
     /// Fails if a statement that passes the table filter must not be sent. `written` are those of
     /// its tables that pass.
     pub(crate) fn check_statement(
@@ -220,7 +224,12 @@ impl ColumnFilter {
             (action, kind) == (Some(Action::Create), ObjectKind::Table) && parsed.has_select();
         if copies_rows || matches!(statement, Statement::Data { .. }) {
             let mut used = statement.written().into_iter().chain(statement.read());
-            return used.find(|&it| self.hides_values_of(&it.into())).map_or(Ok(()), |table| {
+            let found = (used.find(|&it| self.hides_values_of(&it.into()))).or_else(|| {
+                statement
+                    .existing()
+                    .find(|&it| self.may_be_view(&it.into()))
+            });
+            return found.map_or(Ok(()), |table| {
                 Err(format!(
                     "a change that uses {table} was logged as a statement, which masks, column lists and row \
                      conditions cannot apply to; set binlog_format=ROW on the source"

@@ -14,12 +14,10 @@ use super::output::{HELD_LEN_MAX, HeldEvents};
 use super::{
     EventRewriter, EventSink, RewriteError, RewriteOptions, SubscriptionFilter, TableVerdict,
 };
-use crate::filter::statement::{NameFilter, rows_query_passes};
+use crate::filter::statement::{NameFilter, UNQUALIFIED, mixes_bare_names, rows_query_passes};
 
 /// The most bytes that are passed to [`EventSink::originals`] at once.
 pub(super) const RUN_LEN_MAX: u64 = 16 << 10;
-/// A default database that no real one can be.
-const UNQUALIFIED: &str = "\0";
 
 /// The rewriter's state for the current statement.
 #[derive(Default)]
@@ -86,6 +84,9 @@ impl RewrittenStatement {
             return Ok(false);
         };
         let (text, dialect) = (statement_text(event), default_dialect(batch.format()));
+        if filter.columns.is_some() && mixes_bare_names(text, dialect) {
+            return Ok(false);
+        }
         Ok(rows_query_passes(
             text,
             UNQUALIFIED,
@@ -94,10 +95,9 @@ impl RewrittenStatement {
                 UNQUALIFIED => {
                     Ok((self.tables.iter()).any(|it| it.table.eq_ignore_ascii_case(&name.name)))
                 }
-                _ if filter
-                    .columns
-                    .as_ref()
-                    .is_some_and(|it| it.hides_values_of(&name.into())) =>
+                _ if (filter.columns.as_ref()).is_some_and(|it| {
+                    it.hides_values_of(&name.into()) || it.may_be_view(&name.into())
+                }) =>
                 {
                     Ok(false)
                 }

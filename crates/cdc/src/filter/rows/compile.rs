@@ -133,7 +133,8 @@ fn is_needed_by_key(table: &TableSchema, index: usize) -> bool {
     table.primary_key.contains(&index)
         || ((column.generated || !defaults_to_null)
             && parts.any(|it| {
-                it.column.as_ref().and_then(|name| table.position_of(name)) == Some(index)
+                it.columns()
+                    .any(|name| table.position_of(name) == Some(index))
             }))
 }
 

@@ -198,7 +198,8 @@ impl CellMask {
             .filter(|it| matches!(it.kind, IndexKind::Primary | IndexKind::Unique));
         let parts = unique.flat_map(|it| &it.parts);
         let own = parts.filter(|it| {
-            it.column.as_ref().and_then(|name| table.position_of(name)) == Some(index)
+            it.columns()
+                .any(|name| table.position_of(name) == Some(index))
         });
         let prefixes = own
             .map(|it| it.prefix)

@@ -31,13 +31,18 @@ impl ClauseParser<'_> {
         Some(value)
     }
 
-    /// Records the names from `expression` up to the parser's position, except those of functions.
-    fn note_inputs(&mut self, column: &str, mut expression: TokenCursor<'_>) {
+    fn note_inputs(&mut self, column: &str, expression: TokenCursor<'_>) {
+        let names = self.names_since(expression);
+        self.clauses.inputs.push((column.to_owned(), names));
+    }
+
+    /// The names from `expression` up to the parser's position, except those of functions.
+    pub(super) fn names_since(&self, mut expression: TokenCursor<'_>) -> Vec<String> {
         let mut names = Vec::new();
         while expression.consumed_end() < self.cursor.consumed_end() {
             names.extend(expression.name().filter(|_| !expression.at("(")));
         }
-        self.clauses.inputs.push((column.to_owned(), names));
+        names
     }
 
     /// Parses from the column's type on. Keys declared on the column are added to the statement's.
@@ -78,7 +83,7 @@ impl ClauseParser<'_> {
             if declared {
                 let parts = vec![IndexPart {
                     column: Some(column.name.clone()),
-                    prefix: None,
+                    ..IndexPart::default()
                 }];
                 let index = Index {
                     name: String::new(),

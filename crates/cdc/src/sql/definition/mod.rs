@@ -173,11 +173,20 @@ pub enum IndexKind {
 }
 
 /// A column or expression in an index.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct IndexPart {
     /// `None` for an expression.
     pub column: Option<String>,
     pub prefix: Option<u32>,
+    /// The names in an expression.
+    pub inputs: Vec<String>,
+}
+
+impl IndexPart {
+    /// Its column, or those that its expression may read.
+    pub fn columns(&self) -> impl Iterator<Item = &String> {
+        self.column.iter().chain(&self.inputs)
+    }
 }
 
 /// Parses clauses. Its methods are spread over this directory, and return `None` on failure.

@@ -134,11 +134,12 @@ impl ClauseParser<'_> {
     }
 
     pub(super) fn index_part(&mut self) -> Option<IndexPart> {
-        let mut part = IndexPart {
-            column: None,
-            prefix: None,
-        };
-        if !self.cursor.at("(") {
+        let mut part = IndexPart::default();
+        if self.cursor.at("(") {
+            let start = self.cursor.clone();
+            self.cursor.skip_item()?;
+            part.inputs = self.names_since(start);
+        } else {
             part.column = Some(self.cursor.name()?);
             if self.cursor.eat("(") {
                 part.prefix = Some(self.number()?);
