@@ -12,8 +12,12 @@ pub(super) fn of(section: &Entry<'_>) -> Result<ConfigDigests, ConfigError> {
         add(entry, &mut context);
         (entry.key.to_owned(), context.finish().as_ref().to_vec())
     };
+    let own = section.children()?;
+    let of_sink = section.get("sink").and_then(|it| it.children().ok());
+    let of_sink = of_sink.iter().flatten().map(digest);
+    let of_sink = of_sink.map(|(key, it)| (format!("sink.{key}"), it));
     Ok(ConfigDigests(
-        section.children()?.iter().map(digest).collect(),
+        own.iter().map(digest).chain(of_sink).collect(),
     ))
 }
 

@@ -18,6 +18,21 @@ use crate::server::{ServedSource, ServedSubscription, SubscriptionSet};
 use crate::snapshot::SnapshotConsumer;
 use crate::store::{DataDir, StoreError};
 
+/// How the keys end that may hold a secret, or differ between hosts. `sink` stands for all of its.
+const PRIVATE_KEY_ENDINGS: [&str; 11] = [
+    "sink",
+    "url",
+    "user",
+    "password",
+    "secret",
+    "_key",
+    "token",
+    "properties",
+    "headers",
+    "registry",
+    "_file",
+];
+
 /// The keys that say who may log in.
 const LOGIN_KEYS: [&str; 4] = [
     "allow_remote_without_password",
@@ -196,7 +211,8 @@ fn served(
 fn settings_digest(settings: &SubscriptionSettings) -> String {
     let mut checksum = crc32fast::Hasher::new();
     for (key, digest) in &settings.digests.0 {
-        if !["sink", "mask_key"].contains(&key.as_str()) && !LOGIN_KEYS.contains(&key.as_str()) {
+        let is_private = PRIVATE_KEY_ENDINGS.iter().any(|it| key.ends_with(it));
+        if !is_private && !LOGIN_KEYS.contains(&key.as_str()) {
             checksum.update(&[key.as_bytes(), digest].concat());
         }
     }

@@ -142,7 +142,8 @@ pub(crate) struct Ingest {
 
 impl Ingest {
     /// Never ends: the log is served whatever happens to its source.
-    pub(crate) async fn run(self) {
+    pub(crate) async fn run(mut self) {
+        (self.appender.schema()).inherit_lineages(self.settings.lineages.clone());
         let log = Arc::clone(self.appender.writer().log());
         let (meter, pending_latest) = (
             Arc::clone(self.appender.meter()),

@@ -4,6 +4,8 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use binlog::table::TableName;
+use cdc::schema::Lineage;
 use cdc::url::ServerUrl;
 use tokio::sync::watch;
 
@@ -41,6 +43,8 @@ pub(crate) struct SourceSettings {
     pub snapshot_threads: usize,
     /// The most rows a second that all snapshots of this source read together.
     pub snapshot_rate: Option<u32>,
+    /// For a temporary log: the renames and copies that the running relay has seen.
+    pub lineages: Vec<(TableName, Lineage)>,
 }
 
 impl SourceSettings {
@@ -72,6 +76,7 @@ impl SourceSettings {
             listen: None,
             snapshot_url: None,
             snapshot_threads: 2,
+            lineages: Vec::new(),
             snapshot_rate: None,
         }
     }

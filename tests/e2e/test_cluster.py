@@ -11,7 +11,9 @@ import pytest
 from e2e import canal_wire, operating, queues
 from e2e.cluster import Cluster, led_by
 from e2e.common import assert_same_data
+from e2e.scenarios import prepare_xa
 from harness import certificate, events, java, process
+from harness.endpoint import Position
 from harness.kafka import Kafka
 from harness.matrix import matrix
 from harness.relay import binary
@@ -114,6 +116,78 @@ def test_a_relay_that_joins_later_gets_the_positions_and_schemas_that_it_needs(l
         from_second = row_entries(second, "all")
         assert from_second == from_first
         assert [[it.name for it in row] for row in from_second] == [["id", "is_on"], ["id", "later"]]
+
+
+def test_a_relay_that_joins_knows_the_renames_of_purged_files(lab, zookeeper):
+    source = lab.server()
+    source.sql("CREATE DATABASE shop; CREATE TABLE shop.flags (id INT PRIMARY KEY, note TEXT, secret TEXT)")
+    with Cluster(lab, zookeeper, source, {"all": {"exclude_columns": {"shop.flags": ["secret"]}}}) as cluster:
+        first = cluster.add()
+        source.sql("ALTER TABLE shop.flags CHANGE secret renamed TEXT")
+        first.wait_for(source)
+        first.stop()
+        source.purge()
+        second = cluster.add()
+        source.sql("INSERT INTO shop.flags VALUES (1, 'open', 'hidden')")
+        second.wait_for(source)
+        start = Position(source.position().file, 4)
+        sent = b"".join(it.raw for it in events.dump(second.endpoint(), start))
+        assert (b"open" in sent, b"hidden" in sent) == (True, False)
+
+
+def test_a_relay_that_joins_gets_the_prepare_of_an_open_xa_transaction(lab, zookeeper):
+    source, target = lab.server(), lab.server()
+    with Cluster(lab, zookeeper, source, {"copy": mirror(target)}) as cluster:
+        first = cluster.add()
+        source.sql(LEDGER)
+        prepare_xa(source, "x", "INSERT INTO ledger VALUES (1, 'xa')")
+        source.rotate()
+        insert(source, [2])
+        wait_for_copy(target, source)
+        first.stop()
+        cluster.add()
+        source.sql("XA COMMIT 'x'")
+        wait_for_copy(target, source)
+
+
+def test_only_a_seek_that_succeeds_ends_the_wait_for_a_lost_position(lab, zookeeper):
+    source, other, target = lab.server(), lab.server(), lab.server()
+    source.sql(LEDGER)
+    other.sql(LEDGER)
+    with Cluster(lab, zookeeper, source, {"copy": mirror(target)}, start="earliest") as cluster:
+        first = cluster.add()
+        wait_for_copy(target, source)
+        first.stop()
+        cluster.config["source"]["main"]["url"] = other.login.url
+        relay = cluster.add(wait=False)
+        relay.wait_for_log("cluster: subscription copy: it leads once the log has reached")
+        assert not operating.status(relay)["health"]["ok"]
+        assert "omit --client" in operating.refusal(relay, "seek", "copy", "latest", "--client", "7")
+        assert not led_by(relay)
+        operating.command(relay, "seek", "copy", "latest")
+        insert(other, [1])
+        wait_for_copy(target, other)
+        relay.stop()
+        cluster.add()
+        insert(other, [2])
+        wait_for_copy(target, other)
+
+
+def test_a_standby_warns_of_another_sink_and_a_later_login_closes_the_nodes(lab, zookeeper):
+    source, target = lab.server(), lab.server()
+    with Cluster(lab, zookeeper, source, {"copy": mirror(target)}, start="earliest") as cluster:
+        leader = cluster.add()
+        cluster.wait_until_leading(leader)
+        cluster.config["subscription"]["copy"]["sink"]["snapshot_threads"] = 1
+        standby = cluster.add()
+        until(lambda: "its settings differ" in operating.command(standby, "status"), "the warning")
+        leader.stop()
+        standby.stop()
+        leader.config["cluster"] |= {"user": "relay", "password": "zookeeper-password"}
+        leader.start(wait=False)
+        cluster.wait_until_able(leader)
+        standby.start(wait=False)
+        standby.wait_for_log("cluster: .*give every relay the same `user` and `password`")
 
 
 def row_entries(relay, destination):

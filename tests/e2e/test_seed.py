@@ -2,7 +2,7 @@
 
 import copy
 
-from e2e import filtered, masking, operating
+from e2e import changes, filtered, masking, operating
 from e2e.common import assert_same_data
 from e2e.scenarios import prepare_xa
 from harness.matrix import matrix
@@ -40,6 +40,27 @@ def test_a_seeded_replica_equals_select_with_the_same_rules(lab, version):
     assert "binrelay_seed" not in repr(target.sql("SHOW DATABASES"))
     masking.assert_hidden(repr(target.contents()).encode())
     assert "it has tables in `shop`" in operating.refusal(relay, "seed", "shop", target.root.url)
+
+
+def test_rules_follow_the_renames_and_copies_of_earlier_files(lab):
+    source, target, mirror = lab.server(), lab.server(), lab.server()
+    source.sql("CREATE DATABASE shop; CREATE TABLE shop.users (id INT PRIMARY KEY, email TEXT, card TEXT)")
+    rules = {"masks": {"shop.users": {"email": "null", "card": "last:2"}}, "rows": {"shop.users": "id = 1"}}
+    relay = lab.relay(source, {"shop": dict(rules), "copy": {**rules, **operating.mirror_of(mirror)}})
+    source.sql("""
+        USE shop; INSERT INTO users VALUES (1, 'classified', 'classified 42'), (2, 'classified', 'classified');
+        CREATE TABLE copied LIKE users; INSERT INTO copied SELECT * FROM users;
+        ALTER TABLE users RENAME COLUMN card TO pan; RENAME TABLE users TO people
+    """)
+    source.rotate()
+    relay.wait_for(source, "shop")
+    seed(lab, relay, target)
+    assert target.contents() == {"shop.copied": [(1, None, "42")], "shop.people": [(1, None, "42")]}
+    until(lambda: mirror.contents(r"shop\..*") == target.contents(), "the mirror")
+    assert ", equal" in operating.command(relay, "verify", "copy")
+    printed = changes.tail("-c", relay.config_file, "--subscription", "shop", "--snapshot", "--no-follow")
+    assert printed.count(b'"42"') == 2
+    masking.assert_hidden(printed)
 
 
 def test_a_filtered_replica_without_gtids_is_seeded_by_position(lab):

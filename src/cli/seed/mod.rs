@@ -18,7 +18,7 @@ use sinks::settings::SinkSettings;
 use self::target::{POSITION_DATABASE, Target};
 use super::progress::{self, Progress};
 use super::run::stop_requests;
-use super::tail::{Fallible, position_of};
+use super::tail::{Fallible, StoredLog, position_of};
 use super::{Outcome, units};
 use crate::feed::StartPosition;
 use crate::relay::Relay;
@@ -116,6 +116,7 @@ fn temporary_settings(
     sink.position_table.schema = Some(POSITION_DATABASE.into());
     let server = sink.url.server.clone();
     let mut source = settings.sources[subscription.source].for_temporary_log();
+    source.lineages = StoredLog::lineages(&settings.data_dir, &source.name, &subscription.changes);
     (source.start, source.retain_size, source.retain_age) =
         (StartPosition::Latest, u64::MAX, Duration::MAX);
     let any_port = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));

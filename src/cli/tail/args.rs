@@ -258,13 +258,17 @@ impl Args {
     }
 
     fn input(&self, subscription: Option<&SubscriptionView>) -> Result<Input, Box<dyn Error>> {
+        let lineages =
+            |it: &SubscriptionView| StoredLog::lineages(&it.data_dir, &it.source, &it.changes);
         let is_url = |input: &&PathBuf| input.to_str().is_some_and(|text| text.contains("://"));
         if let Some(url) = self.inputs.iter().find(is_url) {
             if self.inputs.len() > 1 {
                 return Err("give either one URL or files".into());
             }
             let mut settings = config::for_url(&url.to_string_lossy(), PathBuf::new(), None)?;
-            return Ok(Input::Server(settings.sources.swap_remove(0).into()));
+            let mut source = settings.sources.swap_remove(0);
+            source.lineages = subscription.map(lineages).unwrap_or_default();
+            return Ok(Input::Server(source.into()));
         }
         if self.snapshot {
             let view = self
@@ -274,9 +278,9 @@ impl Args {
                 .filter(|_| self.inputs.is_empty());
             let (path, view) =
                 view.ok_or("--snapshot reads from a server; give its URL, or only -c")?;
-            return Ok(Input::Server(
-                config::load_source(path, &view.source)?.into(),
-            ));
+            let mut source = config::load_source(path, &view.source)?;
+            source.lineages = lineages(view);
+            return Ok(Input::Server(source.into()));
         }
         if let (
             Some(path),

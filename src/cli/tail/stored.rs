@@ -10,8 +10,10 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant, SystemTime};
 
 use binlog::position::LogOffset;
+use binlog::table::TableName;
 use cdc::change::ResumeToken;
-use cdc::schema::{SchemaHistory, SchemaSource};
+use cdc::change::rules::ChangeRules;
+use cdc::schema::{Lineage, SchemaHistory, SchemaSource};
 
 use super::bounds::{self, End};
 use super::file_progress::FileProgress;
@@ -47,6 +49,32 @@ impl StoredLog {
         let log = Arc::new(Log::open_read_only(&directory)?);
         let data_dir = data_dir.to_owned();
         Ok(log.end().map(|_| Self { data_dir, log }))
+    }
+
+    /// The renames and copies in the stored log of `source`, if `rules` need them.
+    pub(crate) fn lineages(
+        data_dir: &Path,
+        source: &str,
+        rules: &ChangeRules,
+    ) -> Vec<(TableName, Lineage)> {
+        if rules.columns.is_empty() {
+            return Vec::new();
+        }
+        let read = || -> Fallible<_> {
+            let absent = || format!("{} has no log of source {source}", data_dir.display());
+            let stored = Self::open(data_dir, source)?.ok_or_else(absent)?;
+            Ok(SchemaFollower::open(&stored.log)?
+                .journal()
+                .schemas()
+                .lineages())
+        };
+        read().unwrap_or_else(|cause| {
+            tracing::warn!(
+                "masks, row conditions and column rules do not follow the renames and copies that a \
+                 relay has seen: {cause}"
+            );
+            Vec::new()
+        })
     }
 
     /// The parts of the log that `paths` are, unless one of them is no file of it.

@@ -18,7 +18,7 @@ use sinks::verify::{Verifier, VerifyHost, VerifyState};
 
 use crate::cli::progress::{self, Progress};
 use crate::cli::run::stop_requests;
-use crate::cli::tail::{Fallible, POLL, position_of, reach};
+use crate::cli::tail::{Fallible, POLL, StoredLog, position_of, reach};
 use crate::cli::units;
 use crate::client::Connection;
 use crate::feed::{
@@ -60,6 +60,7 @@ impl Subject<'_> {
     /// Compares `tables`, or all if there are none.
     pub(super) fn compare(&self, tables: Vec<TableName>, state: &mut VerifyState) -> Fallible {
         let (mut source, subscription) = (self.source.clone(), self.subscription);
+        source.lineages = StoredLog::lineages(self.data_dir, &source.name, &subscription.changes);
         source.start = StartPosition::Latest;
         let latest = runtime::block_on(source::verify_start(&source))?
             .map_err(|it| format!("{}: {it}", source.url))?;

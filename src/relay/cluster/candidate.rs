@@ -1,7 +1,7 @@
 //! One subscription on one relay of a cluster: it follows the leader's state, and leads in turn.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use binlog::position::LogOffset;
 use cdc::epoch::Epoch;
@@ -15,6 +15,8 @@ use crate::feed::Role;
 use crate::server::{RelayState, ServedSubscription};
 
 const WARNINGS_KEY: &str = "cluster";
+/// A takeover that takes longer makes the relay unhealthy.
+const TAKEOVER_TIME_MAX: Duration = Duration::from_secs(10);
 
 pub(super) struct Candidate {
     pub subscription: Arc<ServedSubscription>,
@@ -24,6 +26,7 @@ pub(super) struct Candidate {
     pub followed_change: Option<Option<i64>>,
     /// Where the slowest consumer is in this relay's log.
     pub oldest_position: Option<LogOffset>,
+    lacks_prepare: bool,
     /// When the subscription was first seen without a leader.
     pub vacant_since: Option<Instant>,
     /// The epoch in which this process last led it.
@@ -39,6 +42,8 @@ pub(super) struct Term {
     /// The state of the last leader, until the log has reached all its positions.
     inherited: Option<SharedState>,
     has_begun: bool,
+    /// Why it has not begun.
+    obstacle: Option<String>,
     is_running_for_canal: bool,
 }
 
@@ -49,6 +54,7 @@ impl Candidate {
             last_seen: None,
             followed_change: None,
             oldest_position: None,
+            lacks_prepare: false,
             vacant_since: None,
             last_led: None,
             is_listed_for_canal: false,
@@ -69,7 +75,7 @@ impl Candidate {
         let source = &self.subscription.source;
         let has_followed = match &self.term {
             Some(term) => term.has_begun,
-            None => self.followed_change.is_some(),
+            None => self.followed_change.is_some() && !self.lacks_prepare,
         };
         let cursors = source.cursors.of(self.name());
         has_followed
@@ -83,7 +89,7 @@ impl Candidate {
         session: &Session,
         change: Option<i64>,
     ) -> Result<(), ClusterError> {
-        self.followed_change = None;
+        (self.followed_change, self.lacks_prepare) = (None, false);
         if let Some(state) = nodes::value::<SharedState>(&session.zookeeper, &self.state_path())? {
             let (subscription, state) = (&self.subscription, self.last_seen.insert(state));
             let differs = (state.settings_digest != subscription.settings_digest).then(|| {
@@ -98,6 +104,7 @@ impl Candidate {
                 };
                 translated.apply_to_standby(subscription)?;
                 self.oldest_position = translated.oldest_position();
+                self.lacks_prepare = translated.lacks_prepare();
             }
         }
         self.followed_change = Some(change);
@@ -126,39 +133,38 @@ impl Candidate {
             writer: writer.into(),
             inherited: found.filter(|it| self.last_led != Some(it.epoch)),
             has_begun: false,
+            obstacle: None,
             is_running_for_canal: false,
         });
         Ok(())
     }
 
-    /// Takes over the last leader's state, and returns whether delivery may now start. Unless
-    /// `is_forced`, it waits until the log has reached that state.
-    pub(super) fn begin_term(
-        &mut self,
-        session: &Session,
-        is_forced: bool,
-    ) -> Result<bool, ClusterError> {
+    /// Takes over the last leader's state once the log has reached it, and returns whether delivery
+    /// may now start.
+    pub(super) fn begin_term(&mut self, session: &Session) -> Result<bool, ClusterError> {
         let (subscription, metrics) = (&self.subscription, self.subscription.stored.metrics());
         let Some(term) = self.term.as_mut().filter(|it| !it.has_begun) else {
             return Ok(false);
         };
         let mut state = SharedState::default();
         if let Some(inherited) = &term.inherited {
-            state = match inherited.translate(&subscription.source.log, is_forced)? {
+            state = match inherited.translate(&subscription.source.log, false)? {
                 Ok(translated) => translated,
                 Err(ahead) => {
                     let warning = format!(
                         "it leads once the log has reached {ahead}, where the last leader was; if \
                          the source has lost that position, choose another with `binrelay seek`"
                     );
-                    metrics.set_warnings(WARNINGS_KEY, vec![warning]);
+                    metrics.set_warnings(WARNINGS_KEY, vec![warning.clone()]);
+                    term.obstacle = Some(warning);
                     return Ok(false);
                 }
             };
             state.apply_to_leader(subscription)?;
             subscription.canal.forget_clients();
         }
-        let lease = term.writer.begin(state, session);
+        term.writer.adopt(state);
+        let lease = term.writer.lease(session);
         term.writer.write()?;
         tracing::info!(
             "subscription {}: leading, in epoch {}",
@@ -169,6 +175,38 @@ impl Candidate {
         metrics.set_warnings(WARNINGS_KEY, Vec::new());
         subscription.stored.set_role(Role::Leader(lease.into()));
         Ok(true)
+    }
+
+    /// Lets `edit` move or drop the cursors of a term that still waits for its log. It goes on
+    /// waiting for those that stay as they were.
+    pub(super) fn edit_inherited<T>(
+        &mut self,
+        edit: impl FnOnce() -> T,
+    ) -> Result<T, ClusterError> {
+        let waiting = self.term.as_mut().filter(|it| !it.has_begun);
+        let Some(Term {
+            writer,
+            inherited: Some(inherited),
+            ..
+        }) = waiting
+        else {
+            return Ok(edit());
+        };
+        if let Ok(state) = inherited.translate(&self.subscription.source.log, true)? {
+            state.apply_to_leader(&self.subscription)?;
+            writer.adopt(state);
+        }
+        let outcome = edit();
+        writer.write()?;
+        *inherited = writer.state();
+        Ok(outcome)
+    }
+
+    /// Fails if its term has long been waiting for the log, since no relay delivers meanwhile.
+    pub(super) fn check_term(&self) -> Result<(), ClusterError> {
+        let late = (self.term.as_ref())
+            .filter(|it| !it.has_begun && it.since.elapsed() > TAKEOVER_TIME_MAX);
+        (late.and_then(|it| it.obstacle.clone())).map_or(Ok(()), |it| Err(it.into()))
     }
 
     /// Writes a leader's state if it has changed.

@@ -144,7 +144,7 @@ impl Coordinator {
         let paths = Vec::from_iter(self.candidates.values().map(Candidate::state_path));
         let mut changes = session.zookeeper.last_changes(&paths)?.into_iter();
         self.for_each(|it| match changes.next().flatten() {
-            _ if it.term.is_some() => it.share_state(),
+            _ if it.term.is_some() => it.share_state().and_then(|()| it.check_term()),
             change if it.followed_change == Some(change) => Ok(()),
             change => it.follow(session, change),
         })?;
@@ -182,7 +182,15 @@ impl Coordinator {
         for source in &self.relay_state.subscription_set().sources {
             let own = (self.candidates.values())
                 .filter(|it| Arc::ptr_eq(&it.subscription.source, source));
-            let slowest = own.filter_map(|it| Some((it.oldest_position?, it.term.is_some())));
+            let Some(end) = source.log.end().map(|it| it.log_offset()) else {
+                continue;
+            };
+            // Nothing retains the start of a subscription without cursors.
+            let oldest = |it: &Candidate| {
+                it.oldest_position
+                    .filter(|at| source.log.file(at.file).is_some())
+            };
+            let slowest = own.map(|it| (oldest(it).unwrap_or(end), it.term.is_some()));
             let writer = self.schema_writers.entry(source.name.clone()).or_default();
             match slowest.min_by_key(|(oldest, _)| *oldest) {
                 Some((oldest, true)) => {
@@ -277,7 +285,7 @@ impl Coordinator {
     fn begin_terms(&mut self, session: &Session) -> Result<(), ClusterError> {
         let (address, mut has_begun) = (self.settings.address.clone(), false);
         self.for_each(|it| {
-            has_begun |= it.begin_term(session, false)?;
+            has_begun |= it.begin_term(session)?;
             it.update_canal_nodes(session, &address)
         })?;
         if has_begun {
@@ -344,15 +352,20 @@ impl Coordinator {
         let candidate = self.candidates.get_mut(name).ok_or_else(unknown)?;
         let output = match command {
             LeaderCommand::Cursor(command) => {
-                // A seek is the way on from a position that the log will never reach.
-                let is_seek = matches!(command.action, CursorAction::Seek(_));
-                candidate.begin_term(session, is_seek)?;
-                if !candidate.subscription.stored.role().is_active() {
+                candidate.begin_term(session)?;
+                // These are the ways on from a position that the log will never reach.
+                let is_edit = matches!(
+                    command.action,
+                    CursorAction::Seek(_) | CursorAction::DropCursor
+                );
+                if !is_edit && !candidate.subscription.stored.role().is_active() {
                     return Err(
                         format!("the leader of {name} is still taking over; try again").into(),
                     );
                 }
-                let output = self.admin.command(|it| it.run_cursor_command(&command));
+                let run = || self.admin.command(|it| it.run_cursor_command(&command));
+                let output = candidate.edit_inherited(run)?;
+                candidate.begin_term(session)?;
                 self.admin.with_supervisor(|it| it.start_sinks());
                 output?
             }

@@ -7,6 +7,7 @@ use super::ClusterError;
 use super::zookeeper::{DATA_LEN_MAX, ZooKeeper};
 use crate::store::state_file::{self, StateFile};
 
+pub(super) const ROOT: &str = "/binrelay";
 /// Ephemeral, one for each relay.
 pub(super) const RELAYS: &str = "/binrelay/relays";
 /// Ephemeral, one for each subscription that has a leader.

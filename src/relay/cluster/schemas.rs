@@ -59,6 +59,7 @@ impl SchemaWriter {
         let schemas = SharedSchemas {
             checkpoint,
             entries: source.schemas.entries_at(oldest),
+            lineages: source.schemas.lineages(),
         };
         let path = nodes::child(nodes::SCHEMAS, &source.name);
         zookeeper.create_path(&path, Access::Relays)?;

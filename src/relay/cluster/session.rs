@@ -28,11 +28,18 @@ impl Session {
         settings: &ClusterSettings,
         relay_state: &Arc<RelayState>,
     ) -> Result<Self, ClusterError> {
-        use nodes::{COMMANDS, LEADERS, RELAYS, SCHEMAS, SUBSCRIPTIONS};
+        use nodes::{COMMANDS, LEADERS, RELAYS, ROOT, SCHEMAS, SUBSCRIPTIONS};
         let zookeeper = ZooKeeper::connect(&settings.zookeeper)?;
         zookeeper.create_chroot()?;
         for path in [RELAYS, LEADERS, SUBSCRIPTIONS, SCHEMAS, COMMANDS] {
             zookeeper.create_path(path, Access::Relays)?;
+            zookeeper.restrict(path)?;
+        }
+        zookeeper.restrict(ROOT)?;
+        for parent in [SUBSCRIPTIONS, SCHEMAS] {
+            for name in zookeeper.children(parent)? {
+                zookeeper.restrict(&nodes::child(parent, &name))?;
+            }
         }
         let (path, sent_at) = (nodes::child(RELAYS, &settings.address), Instant::now());
         if !zookeeper.create_ephemeral(&path, &[], Access::Relays)? {

@@ -109,7 +109,7 @@ impl SharedState {
         Ok(state)
     }
 
-    /// The same state with offsets in `log`, or a checkpoint that `log` has not reached. With
+    /// The same state with offsets in `log`, or a checkpoint that `log` must reach first. With
     /// `is_forced`, those count as missing. Blocks.
     pub(super) fn translate(
         &self,
@@ -121,10 +121,18 @@ impl SharedState {
             file: MISSING_FILE,
             offset,
         };
+        let awaited = state.awaited_offsets();
         for (number, (at, checkpoint)) in (1..).zip(&mut state.checkpoints) {
-            let own = match locate(log, checkpoint)? {
+            let located = locate(log, checkpoint)?;
+            if let Located::Ahead = located {
+                if !is_forced && awaited.contains(at) {
+                    return Ok(Err(checkpoint.clone()));
+                }
+                // It may be of a source that has been replaced.
+                state.latest.take_if(|it| it == at);
+            }
+            let own = match located {
                 Located::At(own) => own,
-                Located::Ahead if !is_forced => return Ok(Err(checkpoint.clone())),
                 // It keeps its checkpoint, for a relay that has it.
                 Located::Ahead | Located::Missing => missing(number),
             };
@@ -132,6 +140,30 @@ impl SharedState {
         }
         state.visit_offsets(&mut |it| *it = own_offsets.get(it).copied().unwrap_or(missing(0)));
         Ok(Ok(state))
+    }
+
+    /// The offsets that a log must have reached before its relay may lead.
+    fn awaited_offsets(&mut self) -> Vec<LogOffset> {
+        let mut awaited = self.needed_offsets();
+        awaited.extend(&self.skipped_txns);
+        // After a seek, the journal is that of the old position.
+        if !self.cursors.values().any(SharedCursor::is_overriding) {
+            let journal = self.journal.iter_mut();
+            awaited.extend(journal.flat_map(JournalRecord::offsets_mut).map(|it| *it));
+        }
+        awaited
+    }
+
+    fn needed_offsets(&mut self) -> Vec<LogOffset> {
+        let mut needed = Vec::from_iter(self.latest.filter(|_| self.cursors.is_empty()));
+        (self.cursors.values_mut()).for_each(|it| it.visit_offsets(&mut |at| needed.push(*at)));
+        needed
+    }
+
+    /// Whether the log of this translated state begins after an open XA transaction's prepare.
+    pub(super) fn lacks_prepare(&self) -> bool {
+        let mut needed = self.cursors.values().filter_map(|it| it.first_needed);
+        needed.any(|it| it.file == MISSING_FILE)
     }
 
     fn visit_offsets(&mut self, visit: &mut dyn FnMut(&mut LogOffset)) {
@@ -144,8 +176,7 @@ impl SharedState {
 
     /// The positions from which a leader must be able to read.
     pub(super) fn needed_checkpoints(mut self) -> Vec<Checkpoint> {
-        let mut needed = Vec::from_iter(self.latest.filter(|_| self.cursors.is_empty()));
-        (self.cursors.values_mut()).for_each(|it| it.visit_offsets(&mut |at| needed.push(*at)));
+        let needed = self.needed_offsets();
         let checkpoints = self.checkpoints.into_iter();
         (checkpoints
             .filter(|(at, _)| needed.contains(at))
@@ -155,8 +186,9 @@ impl SharedState {
 
     /// Where the slowest consumer is, or where the first will start.
     pub(super) fn oldest_position(&self) -> Option<LogOffset> {
-        let positions = self.cursors.values().filter_map(|it| Some(it.token?.at));
-        (positions.min().or(self.latest)).filter(|it| it.file != MISSING_FILE)
+        let cursors = self.cursors.values();
+        let positions = cursors.filter_map(|it| it.first_needed.or(it.token.map(|it| it.at)));
+        positions.min().or(self.latest)
     }
 
     /// Call it once the state is in ZooKeeper.

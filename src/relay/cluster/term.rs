@@ -56,12 +56,16 @@ impl StateWriter {
     }
 
     /// Starts to write the relay's own state, which is now `translated`.
-    pub(super) fn begin(self: &Arc<Self>, mut translated: SharedState, session: &Session) -> Lease {
-        let (mut written, writer) = (lock(&self.written), Arc::clone(self));
+    pub(super) fn adopt(&self, mut translated: SharedState) {
+        let mut written = lock(&self.written);
         translated.epoch = written.0.epoch;
         // So that the first write is not skipped.
         translated.settings_digest.clear();
         written.0 = translated;
+    }
+
+    pub(super) fn lease(self: &Arc<Self>, session: &Session) -> Lease {
+        let (written, writer) = (lock(&self.written), Arc::clone(self));
         let share = move || {
             writer
                 .write()

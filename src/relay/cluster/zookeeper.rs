@@ -129,6 +129,15 @@ impl ZooKeeper {
         self.wait(self.client.mkdir(path, &options))
     }
 
+    /// With a login, closes a node that a relay without one may have created.
+    pub(super) fn restrict(&self, path: &str) -> ZooKeeperResult<()> {
+        if self.has_login {
+            let acls = self.acls(Access::Relays);
+            if_exists(self.wait(self.client.set_acl(path, &acls, None)))?;
+        }
+        Ok(())
+    }
+
     /// False if the node exists.
     pub(super) fn create_ephemeral(
         &self,

@@ -3,7 +3,9 @@
 use binlog::batch::{Batch, BatchEntry};
 use binlog::gtid::GtidSet;
 use binlog::gtid_event::gtid_of;
+use binlog::table::TableName;
 use cdc::change::{Checkpoint, file_id};
+use cdc::schema::Lineage;
 use cdc::schema::record::SchemaEntry;
 use serde::{Deserialize, Serialize};
 
@@ -14,6 +16,8 @@ use crate::store::LogFile;
 pub(crate) struct SharedSchemas {
     pub checkpoint: Checkpoint,
     pub entries: Vec<SchemaEntry>,
+    /// As of the writer's log's end, for a log that cannot begin at `checkpoint`.
+    pub lineages: Vec<(TableName, Lineage)>,
 }
 
 pub(super) struct InheritedSchemas {

@@ -8,7 +8,7 @@ mod fetch;
 mod inherited;
 mod session;
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -18,8 +18,8 @@ use binlog::batch::{Batch, TxnFlags};
 use binlog::position::LogOffset;
 use binlog::query::QueryEvent;
 use binlog::table::TableName;
-use cdc::schema::SchemaSource;
-use cdc::schema::record::{SchemaEntry, SchemaRecord};
+use cdc::schema::record::{FetchedSchema, SchemaEntry, SchemaRecord};
+use cdc::schema::{Lineage, SchemaSource};
 pub(crate) use fetch::read_schemas;
 pub(crate) use inherited::SharedSchemas;
 pub(super) use session::SchemaConnection;
@@ -49,6 +49,9 @@ pub(crate) struct SchemaFollower {
     entered: Vec<SchemaRecord>,
     pending: Option<PendingSchemas>,
     inherited: Option<InheritedSchemas>,
+    /// What another history knows of the time before the log, for the tables that are yet to be
+    /// fetched.
+    lineages: HashMap<TableName, Lineage>,
     /// The tables that had rows while fetched schemas were pending. They go first in the next
     /// round.
     active: HashSet<Arc<TableName>>,
@@ -89,6 +92,7 @@ impl SchemaFollower {
             entered: Vec::new(),
             pending: None,
             inherited: None,
+            lineages: HashMap::new(),
             active: HashSet::new(),
             taken: HashSet::new(),
             next_poll: Instant::now(),
@@ -123,7 +127,8 @@ impl SchemaFollower {
     }
 
     /// Applies `shared` when the log reaches their position, unless its `end` has passed that.
-    pub(crate) fn inherit(&mut self, shared: SharedSchemas, end: Option<LogPosition>) {
+    pub(crate) fn inherit(&mut self, mut shared: SharedSchemas, end: Option<LogPosition>) {
+        self.inherit_lineages(std::mem::take(&mut shared.lineages));
         let executed = end
             .as_ref()
             .map(|it| it.executed.gtids.clone())
@@ -131,6 +136,30 @@ impl SchemaFollower {
         let mut inherited = InheritedSchemas { shared, executed };
         if !end.is_some_and(|end| inherited.is_reached(&end.file, end.offset)) {
             self.inherited = Some(inherited);
+        }
+    }
+
+    /// Column rules follow renames and copies, which the source cannot tell of.
+    pub(crate) fn inherit_lineages(&mut self, lineages: Vec<(TableName, Lineage)>) {
+        self.lineages = lineages.into_iter().collect();
+    }
+
+    fn add_lineage(&mut self, fetched: &mut SchemaEntry) {
+        if let SchemaEntry::Table {
+            name,
+            schema,
+            lineage,
+        } = fetched
+            && let Some(inherited) = self.lineages.get(name)
+        {
+            lineage.merge(inherited);
+            lineage.merge(&self.journal.schemas().lineage(name));
+            if matches!(
+                schema,
+                FetchedSchema::Definition { .. } | FetchedSchema::Absent
+            ) {
+                self.lineages.remove(name);
+            }
         }
     }
 
@@ -230,6 +259,8 @@ impl SchemaFollower {
             .take_if(|it| it.precedes(file) || is_seeded());
         if let Some(inherited) = self.inherited.take_if(|it| it.is_reached(file, offset)) {
             let at = self.reached.0;
+            // The log has every statement from here on.
+            self.lineages.clear();
             (inherited.shared.entries.into_iter())
                 .for_each(|entry| self.enter(SchemaRecord { at, entry }));
         }
@@ -256,7 +287,8 @@ impl SchemaFollower {
                 self.journal
                     .schemas()
                     .retain_current(&mut pending.answer.facts, since);
-                for fact in pending.answer.facts {
+                for mut fact in pending.answer.facts {
+                    self.add_lineage(&mut fact);
                     self.enter(SchemaRecord { at, entry: fact });
                 }
                 requests = pending.requests;
