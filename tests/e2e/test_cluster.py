@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from e2e import canal_wire, operating, queues
+from e2e import canal_wire, operating, queues, snapshots
 from e2e.cluster import Cluster, led_by
 from e2e.common import assert_same_data
 from e2e.scenarios import prepare_xa
@@ -171,6 +171,32 @@ def test_only_a_seek_that_succeeds_ends_the_wait_for_a_lost_position(lab, zookee
         cluster.add()
         insert(other, [2])
         wait_for_copy(target, other)
+
+
+@pytest.mark.parametrize("ending", ["arrives", "is_lost"])
+def test_a_snapshot_outlasts_a_refused_seek_and_can_be_cancelled(lab, zookeeper, ending):
+    source, target = snapshots.shop(lab, 3000), lab.server()
+    proxy = lab.proxy(source.login)
+    with Cluster(lab, zookeeper, source, snapshots.mirror(target), snapshot_rows_per_second=100) as cluster:
+        first = cluster.add()
+        cluster.wait_until_leading(first)
+        cluster.config["source"]["main"] = {"url": proxy.endpoint.url}
+        second = cluster.add()
+        proxy.hold()
+        proxy.cut()
+        source.sql("UPDATE shop.t SET a = 0 WHERE id = 1")
+        rows = snapshots.status(first)["rows"]
+        until(lambda: snapshots.status(first)["rows"] > rows + 100, "chunks beyond the standby's log")
+        first.kill()
+        until(lambda: "it leads once the log" in operating.command(second, "status"), "the wait for the log")
+        assert "snapshot --cancel" in operating.refusal(second, "seek", "copy", "earliest")
+        if ending == "arrives":
+            proxy.admit()
+            wait_for_copy(target, source)
+        else:
+            assert "cancelled the snapshot" in operating.command(second, "snapshot", "copy", "--cancel")
+            operating.command(second, "seek", "copy", "latest")
+            cluster.wait_until_leading(second)
 
 
 def test_a_standby_warns_of_another_sink_and_a_later_login_closes_the_nodes(lab, zookeeper):

@@ -177,11 +177,12 @@ impl Candidate {
         Ok(true)
     }
 
-    /// Lets `edit` move or drop the cursors of a term that still waits for its log. It goes on
-    /// waiting for those that stay as they were.
+    /// Lets `edit` change one cursor, or all, of a term that still waits for its log. The others
+    /// stay as the last leader shared them, and so do all if `edit` fails.
     pub(super) fn edit_inherited<T>(
         &mut self,
-        edit: impl FnOnce() -> T,
+        cursor: Option<&str>,
+        edit: impl FnOnce() -> Result<T, String>,
     ) -> Result<T, ClusterError> {
         let waiting = self.term.as_mut().filter(|it| !it.has_begun);
         let Some(Term {
@@ -190,14 +191,14 @@ impl Candidate {
             ..
         }) = waiting
         else {
-            return Ok(edit());
+            return Ok(edit()?);
         };
         if let Ok(state) = inherited.translate(&self.subscription.source.log, true)? {
             state.apply_to_leader(&self.subscription)?;
             writer.adopt(state);
         }
-        let outcome = edit();
-        writer.write()?;
+        let outcome = edit()?;
+        writer.write_only(cursor)?;
         *inherited = writer.state();
         Ok(outcome)
     }

@@ -13,8 +13,9 @@ use super::schemas::SchemaWriter;
 use super::session::Session;
 use super::state::{Located, locate};
 use super::{ClusterError, ClusterSettings, ClusterView, nodes};
+use crate::feed::canal_cursor;
 use crate::relay::admin::AdminHandle;
-use crate::relay::{CommandOutput, CursorAction};
+use crate::relay::{CommandOutput, CursorAction, SnapshotAction};
 use crate::server::RelayState;
 use crate::status::{ClientKind, StatusReport};
 
@@ -356,7 +357,9 @@ impl Coordinator {
                 // These are the ways on from a position that the log will never reach.
                 let is_edit = matches!(
                     command.action,
-                    CursorAction::Seek(_) | CursorAction::DropCursor
+                    CursorAction::Seek(_)
+                        | CursorAction::DropCursor
+                        | CursorAction::Snapshot(SnapshotAction::Cancel)
                 );
                 if !is_edit && !candidate.subscription.stored.role().is_active() {
                     return Err(
@@ -364,7 +367,8 @@ impl Coordinator {
                     );
                 }
                 let run = || self.admin.command(|it| it.run_cursor_command(&command));
-                let output = candidate.edit_inherited(run)?;
+                let output =
+                    candidate.edit_inherited(command.client.map(canal_cursor).as_deref(), run);
                 candidate.begin_term(session)?;
                 self.admin.with_supervisor(|it| it.start_sinks());
                 output?

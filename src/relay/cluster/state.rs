@@ -109,6 +109,15 @@ impl SharedState {
         Ok(state)
     }
 
+    /// Takes every cursor but `except` from `last`.
+    pub(super) fn restore_cursors(&mut self, last: &Self, except: &str) {
+        let others = last.cursors.iter().filter(|it| it.0 != except);
+        (self.cursors).extend(others.map(|(name, it)| (name.clone(), it.clone())));
+        let all = std::mem::take(&mut self.checkpoints).into_iter();
+        let all = BTreeMap::from_iter(all.chain(last.checkpoints.iter().cloned()));
+        self.checkpoints = all.into_iter().collect();
+    }
+
     /// The same state with offsets in `log`, or a checkpoint that `log` must reach first. With
     /// `is_forced`, those count as missing. Blocks.
     pub(super) fn translate(

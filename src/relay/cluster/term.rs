@@ -80,6 +80,11 @@ impl StateWriter {
 
     /// Does nothing if nothing has changed. Blocks.
     pub(super) fn write(&self) -> Result<(), ClusterError> {
+        self.write_only(None)
+    }
+
+    /// The same, but given a `cursor`, the others stay as they were last written.
+    pub(super) fn write_only(&self, cursor: Option<&str>) -> Result<(), ClusterError> {
         let mut written = lock(&self.written);
         let set = self.relay_state.upgrade().map(|it| it.subscription_set());
         let subscription = set
@@ -88,7 +93,10 @@ impl StateWriter {
         let Some(subscription) = subscription else {
             return Ok(());
         };
-        let state = SharedState::of(subscription, &written.0)?;
+        let mut state = SharedState::of(subscription, &written.0)?;
+        if let Some(name) = cursor {
+            state.restore_cursors(&written.0, name);
+        }
         if state != written.0 {
             let path = nodes::child(nodes::SUBSCRIPTIONS, &self.subscription);
             let data = nodes::encode(&path, &state)?;
