@@ -103,6 +103,11 @@ pub(super) fn clients_in_zookeeper(
                     .transpose()?,
             });
         }
+        if clients.iter().all(|it| it.cursor.is_none()) {
+            file.warn(format!(
+                "ZooKeeper at {servers} has no cursor below {path}, so none is carried over"
+            ));
+        }
         Ok(clients)
     };
     read().map_err(|error| {
