@@ -248,6 +248,20 @@ class TestLookups(Fixtures):
             source.sql(statement)
             assert_documents(target, joined(source, "LEFT(c.name, 2)", "c.note = ''"))
 
+    def test_a_hidden_row_with_the_same_key_adds_nothing(self, lab, target):
+        source = catalogue(lab)
+        source.sql("""
+            USE shop; CREATE TABLE offers (tenant INT, id INT, category_id INT, PRIMARY KEY (tenant, id));
+            INSERT INTO offers VALUES (7, 1, 1), (8, 1, 3), (8, 2, 1)
+        """)
+        sink = target.sink(mapping=[{"table": "shop.offers", "key": ["id"], "lookup": [CATEGORY]}])
+        rules = {"tables": ["shop.offers", "shop.categories"], "rows": {"shop.offers": "tenant = 7"}}
+        lab.relay(source, {"copy": {"snapshot": "initial", **rules, "sink": sink}})
+        for name in ("one", "renamed"):
+            source.sql(f"UPDATE shop.categories SET name = '{name}' WHERE id = 1")
+            document = {"tenant": 7, "id": 1, "category_id": 1, "category": {"id": 1, "name": name}}
+            assert_documents(target, {"1": document}, "offers")
+
     def test_minimal_row_images(self, lab, target):
         source = catalogue(lab, options={"binlog-row-image": "MINIMAL"})
         lab.relay(source, search(target))

@@ -14,6 +14,7 @@ use crate::change::RewrittenRows;
 use crate::change::layout::TableLayout;
 use crate::change::rules::{ChangeRules, OnUnknownTable};
 use crate::change::tables::MappedTables;
+use crate::filter::rows::RowRules;
 use crate::filter::statement::AllTables;
 use crate::limits;
 use crate::protocol::mysql::reply::next_value;
@@ -65,7 +66,8 @@ impl SelectedTable {
         self.applies_rules && self.layout().row_rules.is_some()
     }
 
-    /// Makes it give every row as it is stored. The caller must not pass on a hidden value.
+    /// Makes it give every row as it is stored. The caller must not pass on a hidden value, nor a
+    /// row that [`SelectedTable::passing_rows`] leaves out.
     pub fn ignore_rules(&mut self) {
         self.applies_rules = false;
     }
@@ -73,8 +75,13 @@ impl SelectedTable {
     /// Other columns may then read as NULL, which saves sending them.
     pub fn select_only(&mut self, indexes: &[usize]) {
         if !self.has_rules() {
+            let tested = self
+                .layout()
+                .row_rules
+                .as_ref()
+                .map_or(&[][..], |it| &it.tested);
             self.chunk.skipped = (0..self.chunk.columns.len())
-                .filter(|it| !indexes.contains(it))
+                .filter(|it| !indexes.contains(it) && !tested.contains(it))
                 .collect();
         }
     }
@@ -102,9 +109,32 @@ impl SelectedTable {
             && self.chunk.select_json_types(&rows.guessed_json_paths)
     }
 
+    /// Whether each row passes the table's conditions, even if it ignores its rules.
+    pub fn passing_rows(&self, rows: &RowBuffer) -> Result<Vec<bool>, String> {
+        let rules = (self.layout().row_rules.as_ref()).filter(|it| !it.tested.is_empty());
+        let mut passing = vec![rules.is_none(); rows.count()];
+        if rules.is_some() {
+            self.decode_with(rules, rows, |row, _| {
+                passing[row] = true;
+                Ok(())
+            })?;
+        }
+        Ok(passing)
+    }
+
     /// Calls `take` with the index and the image of each row that passes.
     pub fn decode(
         &self,
+        rows: &RowBuffer,
+        take: impl FnMut(usize, RowImage<'_>) -> Result<(), String>,
+    ) -> Result<(), String> {
+        let rules = self.layout().row_rules.as_ref();
+        self.decode_with(rules.filter(|_| self.applies_rules), rows, take)
+    }
+
+    fn decode_with(
+        &self,
+        rules: Option<&RowRules>,
         rows: &RowBuffer,
         mut take: impl FnMut(usize, RowImage<'_>) -> Result<(), String>,
     ) -> Result<(), String> {
@@ -118,7 +148,6 @@ impl SelectedTable {
             self.layout(),
             |it: binlog::DecodeError| it.to_string(),
         );
-        let rules = layout.row_rules.as_ref().filter(|_| self.applies_rules);
         let (mut block, mut rewritten) = (RowBlock::new(limits::get()), RewrittenRows::new());
         let (mut rest, mut first_row) = (&events[..], 0);
         while let Some(event) = Event::first(rest, false).map_err(text)? {

@@ -31,7 +31,7 @@ pub(crate) struct RowRules {
     condition: Option<Condition<Predicate>>,
     pub key_ranges: Option<KeyRanges>,
     /// The columns that the condition reads.
-    tested: Vec<usize>,
+    pub tested: Vec<usize>,
     columns: Vec<ColumnAction>,
     /// The columns with a mask, ascending.
     pub masked: Vec<usize>,

@@ -28,8 +28,8 @@ pub struct Cascade {
 pub struct CascadeLink {
     pub parent: TableName,
     pub child: TableName,
-    /// The child's columns of the key.
-    pub columns: Vec<String>,
+    /// Each of the parent's columns, with the child's that refers to it.
+    pub columns: Vec<(String, String)>,
     /// True if the parent's rows are deleted, and false if they are updated.
     pub is_delete: bool,
     pub action: ReferentialAction,
@@ -177,11 +177,13 @@ pub(super) fn trace(
             {
                 continue;
             }
+            let referenced = positions(parent, &key.parent_columns).into_iter();
+            let referenced = referenced.map(|it| parent.columns[it].name.clone());
             let mut path: Vec<CascadeLink> = path.clone();
             path.push(CascadeLink {
                 parent: parent.name.clone(),
                 child: child.name.clone(),
-                columns: key.columns.clone(),
+                columns: referenced.zip(key.columns.iter().cloned()).collect(),
                 is_delete,
                 action,
             });

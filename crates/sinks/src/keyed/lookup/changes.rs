@@ -110,7 +110,10 @@ pub(in crate::keyed) fn origin<Options: Clone>(
 /// rows of that row's document.
 fn follows_joins(path: &[CascadeLink], id: &JoinId, lookup: &Lookup) -> bool {
     let is_join = |(link, join): (&CascadeLink, &Join)| {
-        let is_joined_on = |name: &String| join.on.iter().any(|it| it.1.eq_ignore_ascii_case(name));
+        let is_joined_on = |(parent, child): &(String, String)| {
+            (join.on.iter())
+                .any(|it| it.0.eq_ignore_ascii_case(parent) && it.1.eq_ignore_ascii_case(child))
+        };
         join.is_of(&id.main, &link.child) && link.columns.iter().all(is_joined_on)
     };
     path.len() == id.join + 1

@@ -290,7 +290,8 @@ impl<S: KeyedStore> MainTable<S> {
                 .map_err(unreadable)?;
         }
         let constants = HashMap::from_iter(added::constants(&plan.mapping.added, &plan.source));
-        let decoded = self.selected.decode(&buffer, |_, image| {
+        let passing = self.selected.passing_rows(&buffer).map_err(unreadable)?;
+        let decoded = self.selected.decode(&buffer, |row, image| {
             let cell = |field: &LayoutColumn| match plan.added(field) {
                 Some(added) => constants
                     .get(&*added.schema.name)
@@ -299,7 +300,9 @@ impl<S: KeyedStore> MainTable<S> {
             };
             documents.push((
                 self.key_of(image)?.unwrap_or_default(),
-                rows::key(&self.write_plan, plan.layout(own), cell).ok(),
+                rows::key(&self.write_plan, plan.layout(own), cell)
+                    .ok()
+                    .filter(|_| passing[row]),
             ));
             Ok(())
         });
@@ -331,11 +334,12 @@ impl<S: KeyedStore> MainTable<S> {
                 .await?;
             let (lookup, mut found) = (&self.lookups[index], HashMap::<_, Vec<_>>::default());
             let mut values = lookup.values(&joined, store).map_err(unreadable)?;
+            let passing = self.selected.passing_rows(&own).map_err(unreadable)?;
             let grouped = self.selected.decode(&own, |row, image| {
                 found
                     .entry(self.key_of(image)?.unwrap_or_default())
                     .or_default()
-                    .extend(values[row].take());
+                    .extend(values[row].take().filter(|_| passing[row]));
                 Ok(())
             });
             grouped.map_err(unreadable)?;
