@@ -188,6 +188,23 @@ def test_statement_text_is_dropped_if_a_masked_table_may_be_behind_a_name(lab, v
         masking.assert_hidden(sent)
 
 
+def test_a_statement_in_the_backlog_waits_until_views_are_known(lab):
+    source = lab.server()
+    sql_of("CREATE TABLE t (email TEXT); CREATE VIEW v AS SELECT * FROM t")(source)
+    source.sql("SET binlog_format = STATEMENT; INSERT INTO shop.v VALUES ('classified'); CREATE DATABASE later")
+    upstream = lab.proxy(source.login)
+    upstream.cut_once_and_hold(lambda event: event.type == Type.XID)
+    rules = {"masks": {"shop.t": {"email": "null"}}}
+    relay = lab.relay(source, {"shop": rules}, url=f"{upstream.endpoint.url}?ssl-mode=disabled")
+    upstream.wait_for_cut()
+    proxy = lab.proxy(relay.endpoint())
+    replica = lab.replica(proxy.endpoint)
+    until(lambda: b"VIEW" in proxy.traffic(), "the DDL before the statement")
+    upstream.admit()
+    assert "binlog_format=ROW" in replica.wait_for_receiver_error()
+    masking.assert_hidden(proxy.traffic())
+
+
 STOPS = {
     "null": (
         "ALTER TABLE users MODIFY phone VARCHAR(30) NOT NULL",

@@ -4,6 +4,7 @@ use std::hash::BuildHasher;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
+use binlog::batch::{BatchEntry, TxnFlags};
 use binlog::columns::MappedColumns;
 use binlog::event::Event;
 use binlog::format::FormatDescription;
@@ -376,4 +377,18 @@ pub(crate) fn may_be_view(
         && !schemas.awaits_seed()
         && !schemas.exists_at(at, name)
         && !schemas.exists_at(schema::NOW, name)
+}
+
+/// Whether the event may hold the text of DML, which [`may_be_view`] cannot judge yet.
+#[inline]
+pub(crate) fn awaits_table_list(
+    rules: &ChangeRules,
+    schemas: &SchemaHistory,
+    entry: &BatchEntry,
+) -> bool {
+    let (kind, flags) = (entry.kind, entry.txn_flags);
+    let is_inside = flags != TxnFlags::COMMON_BEGIN && !flags.ends_transaction();
+    (kind.is_statement_text() || (kind.is_statement() && is_inside))
+        && rules.columns.rewrites_rows()
+        && schemas.awaits_seed()
 }

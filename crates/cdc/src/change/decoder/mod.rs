@@ -22,7 +22,7 @@ pub(super) use self::rows::visible_operation;
 use super::rules::{ChangeRules, Skip};
 use super::splitter::{FileBatch, TxnSlice};
 use super::statement::{CanalEventType, StatementChange};
-use super::tables::MappedTables;
+use super::tables::{MappedTables, awaits_table_list};
 use super::{
     Change, ChangeBody, CopyState, EventInfo, ResumeToken, Rows, StreamConfig, StreamError,
     TableSelection, TxnInfo,
@@ -326,6 +326,11 @@ impl ChangeDecoder {
                         self.open(current)?;
                     }
                 }
+            }
+            _ if !self.config.needs.rows_only
+                && awaits_table_list(&self.config.rules, &self.config.schemas, current.entry) =>
+            {
+                return Ok(false);
             }
             _ if kind.is_statement() => self.statement(current)?,
             _ if kind.is_statement_text() => self.keep_rows_query(current),

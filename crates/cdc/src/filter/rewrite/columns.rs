@@ -14,7 +14,9 @@ use foldhash::HashMap;
 use super::RewriteError;
 use super::row_index::{Candidates, RowIndexCache};
 use crate::change::rules::ChangeRules;
-use crate::change::tables::{LayoutStatus, MappedTables, has_column_rules, may_be_view};
+use crate::change::tables::{
+    LayoutStatus, MappedTables, awaits_table_list, has_column_rules, may_be_view,
+};
 use crate::filter::columns::ColumnRules;
 use crate::filter::rows::{RowRules, RowsConsumer, check_ddl};
 use crate::filter::statement::AllTables;
@@ -201,6 +203,11 @@ impl ColumnFilter {
     /// Whether SQL that names the table could reveal hidden values.
     pub(crate) fn hides_values_of(&self, name: &TableName) -> bool {
         has_column_rules(&self.rules.rules, &self.rules.schemas, self.at, name)
+    }
+
+    #[inline]
+    pub(super) fn awaits_table_list(&self, entry: &BatchEntry) -> bool {
+        awaits_table_list(&self.rules.rules, &self.rules.schemas, entry)
     }
 
     pub(super) fn may_be_view(&self, name: &TableName) -> bool {

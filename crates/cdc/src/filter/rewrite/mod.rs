@@ -216,6 +216,9 @@ impl EventRewriter {
         match entry.kind {
             EventType::TABLE_MAP => self.table_map(batch, entry, filter, sink)?,
             kind if kind.is_rows() => self.rows(batch, entry, filter, sink)?,
+            _ if (filter.columns.as_ref()).is_some_and(|it| it.awaits_table_list(entry)) => {
+                return Err(RewriteError::SchemaPending);
+            }
             kind if kind.is_statement() => return self.statement(batch, entry, filter, sink),
             EventType::XID => self.finish(batch, entry, sink)?,
             EventType::XA_PREPARE => {
