@@ -24,9 +24,10 @@ use cdc::schema::SchemaHistory;
 pub(super) use self::args::{Args, Input};
 pub(super) use self::bounds::End;
 pub(super) use self::live::{position_of, reach};
-pub(super) use self::output::{ChangeOutput, Fallible};
 #[cfg(feature = "sql")]
-pub(super) use self::{output::WriteError, stored::StoredLog};
+pub(super) use self::output::WriteError;
+pub(super) use self::output::{ChangeOutput, Fallible};
+pub(super) use self::stored::StoredLog;
 use super::Outcome;
 use crate::feed::StartPosition;
 
