@@ -32,8 +32,8 @@ const BORROWED_LEN_MIN: usize = 4 << 10;
 const LARGE_WRITE_LEN: usize = 288 << 10;
 /// The size of a write without a pooled buffer.
 const SMALL_WRITE_LEN: usize = 16 << 10;
-/// Borrowed parts of a shorter output are copied, so that the output can wait for more events.
-const BORROWING_WRITE_LEN_MIN: usize = 64 << 10;
+/// A shorter output waits for more events, so its borrowed parts are copied.
+const WRITE_LEN_MIN: usize = 64 << 10;
 const POOLED_CAPACITY: usize = LARGE_WRITE_LEN + DEFERRED_LEN_MIN;
 
 /// One core's pool of large buffers, and its shared packets. When stalled clients hold all the
@@ -136,6 +136,11 @@ impl<'a> PacketBuffer<'a> {
         self.len() == 0
     }
 
+    /// Whether it holds enough to be worth a system call.
+    pub(super) fn fills_a_write(&self) -> bool {
+        self.len() >= WRITE_LEN_MIN
+    }
+
     /// The number of the next packet.
     pub(super) fn sequence(&self) -> u8 {
         self.sequence
@@ -159,7 +164,7 @@ impl<'a> PacketBuffer<'a> {
     #[must_use]
     pub(super) fn end_range(&mut self) -> bool {
         self.shared = None;
-        let needs_flush = self.borrowed.len() > 0 && self.len() >= BORROWING_WRITE_LEN_MIN;
+        let needs_flush = self.borrowed.len() > 0 && self.fills_a_write();
         if !needs_flush {
             self.borrowed.copy_into(&mut self.bytes);
         }
@@ -207,6 +212,20 @@ impl<'a> PacketBuffer<'a> {
             return self.push_payload(&[&[0], event].concat());
         }
         packet::put_event(&mut self.bytes, &mut self.sequence, event);
+    }
+
+    /// Adds events that have one packet each, and gives them this client's sequence numbers.
+    #[inline]
+    pub(super) fn push_packets(&mut self, packets: &[u8]) {
+        let start = self.bytes.len();
+        self.bytes.extend_from_slice(packets);
+        let (copy, mut at, mut count) = (&mut self.bytes[start..], 0, 0_usize);
+        while let Some((len, _)) = packet::peek(&packets[at..]) {
+            copy[at + packet::SEQUENCE_AT] = self.sequence.wrapping_add(count as u8);
+            (at, count) = (at + packet::HEADER_LEN + len, count + 1);
+        }
+        self.sequence = self.sequence.wrapping_add(count as u8);
+        self.event_bytes += (packets.len() - count * EVENT_HEAD_LEN) as u64;
     }
 
     /// Adds an event of the current binlog file.

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use binlog::gtid::{Gtid, GtidSet, MariaGtid};
+use cdc::protocol::mysql::framing::PacketSummary;
 
 /// Decides for each GTID, in log order, whether the client has it.
 pub(super) struct GtidSkipper {
@@ -31,13 +32,10 @@ impl GtidSkipper {
         self.unreached.is_empty().then_some(&self.client_gtids)
     }
 
-    /// Whether [`Self::skips`] would return false and change nothing.
+    /// Whether [`Self::skips`] would return false for all these transactions, and change nothing.
     #[inline]
-    pub(super) fn is_known_to_lack(&self, gtid: &Gtid) -> bool {
-        match gtid {
-            Gtid::Maria(_) => self.unreached.is_empty(),
-            _ => !self.client_gtids.contains(gtid),
-        }
+    pub(super) fn lacks_all(&self, packets: &PacketSummary) -> bool {
+        self.remaining().is_some_and(|it| packets.is_new_to(it))
     }
 
     pub(super) fn skips(&mut self, gtid: &Gtid) -> bool {

@@ -93,6 +93,11 @@ impl BinlogSender<'_, '_> {
             }
             if work_len >= WORK_LEN_MAX {
                 work_len = 0;
+                // The next client then fills the same buffer, which is still in the CPU cache.
+                if self.stream.packets.fills_a_write() {
+                    self.flush().await?;
+                    self.stream.packets.release_pooled_buffer();
+                }
                 runtime::yield_now().await;
                 // A long stretch that is all filtered out must not look like a dead connection.
                 if self.heartbeat_if_due(self.reader.position().offset) {
@@ -133,8 +138,7 @@ impl BinlogSender<'_, '_> {
                 break Err(error);
             }
         };
-        let commits = (entries[..done].iter()).filter(|it| it.txn_flags.ends_transaction());
-        self.transactions += commits.count() as u64;
+        self.transactions += self.session.take_transactions();
         self.reader.consume(range, done);
         if self.stream.packets.end_range() {
             self.flush().await?;

@@ -108,10 +108,11 @@ pub(super) struct Passthrough {
 
 impl Passthrough {
     pub(super) fn accepts(&self, packets: &PacketSummary) -> bool {
-        let skips_none =
-            |known: &Arc<GtidSet>| !packets.has_anonymous && !packets.gtids.overlaps(known);
         (self.takes_annotations || !packets.has_annotations)
-            && self.client_gtids.as_ref().is_none_or(skips_none)
+            && self
+                .client_gtids
+                .as_ref()
+                .is_none_or(|it| packets.is_new_to(it))
     }
 }
 
@@ -156,6 +157,8 @@ pub(super) struct DumpSession {
     /// Whether transactions have been skipped since the client was last told its position.
     has_skipped: bool,
     sent_until: LogOffset,
+    /// How many transactions it has read since [`DumpSession::take_transactions`].
+    transactions: u64,
     /// The last write, or the last attempt at a heartbeat.
     quiet_since: Instant,
 }
@@ -201,6 +204,7 @@ impl DumpSession {
             txn_state: TxnState::Between,
             txn_start: first,
             has_skipped: false,
+            transactions: 0,
             quiet_since: now,
         }
     }
@@ -271,6 +275,11 @@ impl DumpSession {
     /// How many bytes were decompressed since the last call.
     pub(super) fn take_decompressed_len(&mut self) -> u64 {
         std::mem::take(&mut self.rewriter.decompressed_len)
+    }
+
+    /// How many transactions it has read since the last call.
+    pub(super) fn take_transactions(&mut self) -> u64 {
+        std::mem::take(&mut self.transactions)
     }
 
     /// Where a new filter takes effect when the driver is at `position`, and how much the client

@@ -9,7 +9,7 @@ use binlog::event::{Event, EventType, flag};
 use binlog::format::FormatDescription;
 use binlog::position::LogOffset;
 use binlog::reader::put_packed;
-use cdc::filter::rewrite::{EventSink, split_events};
+use cdc::filter::rewrite::EventSink;
 
 use crate::server::mysql::packets::PacketBuffer;
 use crate::server::spill::SpillReader;
@@ -245,12 +245,6 @@ impl EventSink for EventStream<'_> {
             Received::Nothing => self.packets.push_small(batch, entries),
             _ => entries.iter().for_each(|entry| self.original(batch, entry)),
         }
-    }
-
-    #[inline]
-    fn copied_originals(&mut self, events: &[u8]) {
-        debug_assert_eq!(self.received, Received::Nothing);
-        split_events(events).for_each(|it| self.packets.push_event(it));
     }
 
     #[inline]

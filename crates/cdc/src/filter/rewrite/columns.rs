@@ -12,13 +12,13 @@ use binlog::table::{RowsHeader, TableName};
 use foldhash::HashMap;
 
 use super::RewriteError;
-use super::row_index::{Candidates, RowIndexCache};
+use super::row_index::{Candidates, MapId, RowIndexCache};
 use crate::change::rules::ChangeRules;
 use crate::change::tables::{
     LayoutStatus, MappedTables, awaits_table_list, has_column_rules, may_be_view,
 };
 use crate::filter::columns::ColumnRules;
-use crate::filter::rows::{RowRules, RowsConsumer, check_ddl};
+use crate::filter::rows::{KeyRanges, RowRules, RowsConsumer, check_ddl};
 use crate::filter::statement::AllTables;
 use crate::limits;
 use crate::schema::SchemaHistory;
@@ -41,6 +41,8 @@ pub struct ColumnFilter {
     pub at: LogOffset,
     /// Whether each table has rules, and at which positions, as of `revision` of the history.
     names: HashMap<Arc<TableName>, (bool, Range<LogOffset>)>,
+    /// The same for the keys that pass, under each table map that it has looked up in a row index.
+    lookups: HashMap<MapId, (Arc<KeyRanges>, Range<LogOffset>)>,
     revision: u64,
     tables: MappedTables,
     block: RowBlock,
@@ -85,6 +87,7 @@ impl ColumnFilter {
             rules,
             at: LogOffset::default(),
             names: HashMap::default(),
+            lookups: HashMap::default(),
             revision: 0,
             tables: MappedTables::for_replica(),
             block: RowBlock::new(limits::get()),
@@ -98,14 +101,20 @@ impl ColumnFilter {
         self.block.close();
     }
 
-    /// Whether the table has rules, and the offset in the current file until which that holds.
-    pub(super) fn has_rules(&mut self, name: &Arc<TableName>) -> (bool, u64) {
-        let (ReplicaColumnRules { rules, schemas }, at) = (&self.rules, self.at);
-        if std::mem::replace(&mut self.revision, schemas.revision()) != self.revision
-            || self.names.len() == NAMES_MAX
+    #[inline]
+    fn forget_outdated(&mut self) {
+        if std::mem::replace(&mut self.revision, self.rules.schemas.revision()) != self.revision
+            || self.names.len().max(self.lookups.len()) >= NAMES_MAX
         {
             self.names.clear();
+            self.lookups.clear();
         }
+    }
+
+    /// Whether the table has rules, and the offset in the current file until which that holds.
+    pub(super) fn has_rules(&mut self, name: &Arc<TableName>) -> (bool, u64) {
+        self.forget_outdated();
+        let (ReplicaColumnRules { rules, schemas }, at) = (&self.rules, self.at);
         let known = self
             .names
             .get(name)
@@ -119,14 +128,7 @@ impl ColumnFilter {
             self.names.insert(Arc::clone(name), found.clone());
             found
         });
-        (
-            has_rules,
-            if span.end.file == at.file {
-                span.end.offset
-            } else {
-                u64::MAX
-            },
-        )
+        (has_rules, offset_in(at.file, span.end))
     }
 
     /// Notes the map of a table that has rules. `is_first` if the statement has had no such map.
@@ -180,13 +182,14 @@ impl ColumnFilter {
         (self.row_indexes.as_ref()).is_some_and(|it| Rc::strong_count(it) > 2)
     }
 
-    /// Adds the rows that may pass of the batch's `table`, whose map was noted. `entry` is that map
-    /// or a rows event. `None` if every row must be tested.
+    /// Adds the rows that may pass of the batch's `table`, whose map was noted. `entry` is one of
+    /// its rows events. `None` if every row must be tested.
     pub(super) fn look_up(
         &mut self,
         (batch, entry, table): (&Batch, &BatchEntry, usize),
         candidates: &mut Candidates,
     ) -> Option<()> {
+        self.forget_outdated();
         let header = RowsHeader::parse(batch.event(entry), batch.format().table_id_len()).ok()?;
         let TableRows::Rewritten(..) = self.rules_for(header).ok()? else {
             return None;
@@ -197,7 +200,33 @@ impl ColumnFilter {
             self.row_indexes.as_ref()?.borrow_mut(),
             self.tables.logged_map(index),
         );
-        indexes.look_up((batch, table), (map, rules), candidates)
+        let id = indexes.look_up((batch, table), (map, rules), candidates)?;
+        if let Some((_, span)) = self.names.get(&batch.tables()[table])
+            && let Some(keys) = rules.key_ranges.as_ref()
+            && span.contains(&self.at)
+        {
+            self.lookups.insert(id, (Arc::clone(keys), span.clone()));
+        }
+        Some(())
+    }
+
+    /// Does [`Self::look_up`] for the tables that need no new index and no new rules. Returns the
+    /// offset until which their rules hold, or `None` if the batch has no indexes.
+    #[inline]
+    pub(super) fn repeat_lookups(
+        &mut self,
+        batch: &Batch,
+        candidates: &mut Candidates,
+    ) -> Option<u64> {
+        self.forget_outdated();
+        let mut end = u64::MAX;
+        let keys_of = |id| {
+            let (keys, span) = self.lookups.get(&id).filter(|it| it.1.contains(&self.at))?;
+            end = end.min(offset_in(self.at.file, span.end));
+            Some(&**keys)
+        };
+        (self.row_indexes.as_ref()?.borrow()).look_up_known(batch, keys_of, candidates)?;
+        Some(end)
     }
 
     /// Whether SQL that names the table could reveal hidden values.
@@ -250,5 +279,15 @@ impl ColumnFilter {
         changed.try_for_each(|name| {
             check_ddl(self.rules.columns(), place, name, RowsConsumer::Replica)
         })
+    }
+}
+
+/// Where `end` is in `file`, or beyond all of that.
+#[inline]
+fn offset_in(file: u64, end: LogOffset) -> u64 {
+    if end.file == file {
+        end.offset
+    } else {
+        u64::MAX
     }
 }

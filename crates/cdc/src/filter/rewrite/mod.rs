@@ -5,6 +5,7 @@
 
 mod columns;
 mod emptied;
+mod indexed;
 mod output;
 mod payload;
 mod rewritten_rows;
@@ -23,7 +24,8 @@ use binlog::build::EventHeader;
 use binlog::event::{EventType, flag};
 use binlog::gtid_event::MariaGtidEvent;
 pub use columns::{ColumnFilter, ReplicaColumnRules};
-pub use output::{EventSink, split_events};
+pub use indexed::Consumed;
+pub use output::EventSink;
 use output::{HeldEvents, TxnOutput};
 pub use payload::{FilteredPayload, repack};
 use row_index::Candidates;

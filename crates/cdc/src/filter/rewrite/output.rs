@@ -12,7 +12,7 @@ const KEPT_CAPACITY_MAX: usize = 16 << 10;
 
 /// `bytes` are whole events that were verified before.
 #[inline]
-pub fn split_events(mut bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
+pub(super) fn split_events(mut bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
     std::iter::from_fn(move || bytes.split_off(..event::stated_len(bytes)?))
 }
 
@@ -26,11 +26,6 @@ pub trait EventSink {
     #[inline]
     fn originals(&mut self, batch: &Batch, entries: &[BatchEntry]) {
         entries.iter().for_each(|entry| self.original(batch, entry));
-    }
-
-    /// Receives copies of unchanged events of the log, at most 16 KiB in all.
-    fn copied_originals(&mut self, events: &[u8]) {
-        split_events(events).for_each(|it| self.copy(it));
     }
 }
 

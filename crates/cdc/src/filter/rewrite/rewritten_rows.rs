@@ -3,139 +3,15 @@
 use binlog::batch::{Batch, BatchEntry};
 use binlog::build::EventHeader;
 use binlog::event::EventType;
-use binlog::gtid::Gtid;
-use binlog::plain::PlainTransaction;
 use binlog::rows::{NO_FOREIGN_KEY_CHECKS, RowBlock};
 use binlog::table::{RowsHeader, full_name};
 
 use super::columns::{ColumnFilter, TableRows};
 use super::rows::RUN_LEN_MAX;
-use super::{EventRewriter, EventSink, RewriteError, SubscriptionFilter, TableVerdict, emptied};
+use super::{EventRewriter, EventSink, RewriteError, SubscriptionFilter, TableVerdict};
 use crate::filter::rows::{EventShape, RowError, RowRules};
 
 impl EventRewriter {
-    /// A fast path: sends the transaction that starts `entries` without its body, if the row index
-    /// says that none of that passes. Returns the number of events consumed, which may be zero.
-    #[inline]
-    pub fn emptied_transaction(
-        &mut self,
-        (batch, entries): (&Batch, &[BatchEntry]),
-        filter: &mut SubscriptionFilter<'_>,
-        sink: &mut impl EventSink,
-    ) -> usize {
-        match (&mut filter.columns, entries.first()) {
-            (Some(columns), Some(first))
-                if columns.shares_indexes()
-                    && self.options.pads_for.is_none()
-                    && batch.start_of(first) < self.verdicts_end =>
-            {
-                columns.at.offset = batch.start_of(first);
-            }
-            _ => return 0,
-        }
-        let is_decided = |entry: &BatchEntry| match entry.table() {
-            Some(table) if self.candidates.covers(table) == Some(true) => true,
-            Some(table) => self.is_excluded_or_indexed((batch, entry, table), filter),
-            None => false,
-        };
-        let Some(PlainTransaction {
-            entries: all @ [first, .., xid],
-            database,
-        }) = PlainTransaction::find(batch, entries, is_decided)
-        else {
-            return 0;
-        };
-        if batch.end_of(xid) > self.verdicts_end
-            || !self.is_known_to_pass(database)
-            || !self.candidates.within(batch, first, xid).is_empty()
-        {
-            return 0;
-        }
-        sink.originals(batch, emptied::opening(all));
-        sink.original(batch, xid);
-        all.len()
-    }
-
-    /// After [`Self::emptied_transaction`], does the same for the transactions that start `entries`,
-    /// while `is_wanted` holds for their GTIDs. It reads none of their events.
-    #[inline]
-    pub fn more_emptied_transactions(
-        &mut self,
-        (batch, entries): (&Batch, &[BatchEntry]),
-        filter: &SubscriptionFilter<'_>,
-        is_wanted: impl Fn(Option<&Gtid>) -> bool,
-        sink: &mut impl EventSink,
-    ) -> usize {
-        let indexes = filter
-            .columns
-            .as_ref()
-            .and_then(|it| it.row_indexes.as_ref());
-        let (Some(indexes), Some(first), Some(last)) = (indexes, entries.first(), entries.last())
-        else {
-            return 0;
-        };
-        let (start, mut indexes) = (batch.start_of(first), indexes.borrow_mut());
-        let next_row = self.candidates.next(batch, start).unwrap_or(u64::MAX);
-        let limit = next_row.min(self.verdicts_end).min(batch.end_of(last));
-        let is_decided = |&table: &usize| {
-            self.candidates.covers(table) == Some(true)
-                || self.verdicts[table] == Some(TableVerdict::Excluded)
-        };
-        let decided = (0..self.verdicts.len().min(emptied::TABLES_MAX))
-            .filter(is_decided)
-            .fold(0_u64, |mask, it| mask | 1 << it);
-        let Some(emptied) = indexes.emptied(batch) else {
-            return 0;
-        };
-        let (events, count) = emptied.after(start, RUN_LEN_MAX as usize, |it| {
-            it.end <= limit && it.tables & !decided == 0 && is_wanted(it.gtid.as_ref())
-        });
-        sink.copied_originals(events);
-        count
-    }
-
-    /// An error is left for [`EventRewriter::event`] to report.
-    fn is_excluded_or_indexed(
-        &mut self,
-        (batch, entry, table): (&Batch, &BatchEntry, usize),
-        filter: &mut SubscriptionFilter<'_>,
-    ) -> bool {
-        match (
-            self.table_verdict(batch, table, filter),
-            &mut filter.columns,
-        ) {
-            (Ok(TableVerdict::Excluded), _) => entry.is_plain_change(),
-            (Ok(TableVerdict::HasRules), Some(columns))
-                if self.candidates.covers(table).is_none() =>
-            {
-                entry.kind == EventType::TABLE_MAP
-                    && columns.map(batch, entry, true).is_ok()
-                    && self.look_up((batch, entry), columns)
-            }
-            _ => false,
-        }
-    }
-
-    /// Asks the row index about the event's table, once for each batch. Returns whether it was
-    /// answered now.
-    #[inline]
-    pub(super) fn look_up(
-        &mut self,
-        (batch, entry): (&Batch, &BatchEntry),
-        columns: &mut ColumnFilter,
-    ) -> bool {
-        let is_open = |&table: &usize| {
-            columns.shares_indexes()
-                && !self.is_in_payload
-                && self.candidates.covers(table).is_none()
-        };
-        entry.table().filter(is_open).is_some_and(|table| {
-            let found = columns.look_up((batch, entry, table), &mut self.candidates);
-            self.candidates.set_covered(table, found.is_some());
-            found.is_some()
-        })
-    }
-
     /// A fast path for a filter without row conditions: sends the leading statements that are one
     /// table map and one rows event of a table with rules. Returns the number of events consumed.
     #[inline]

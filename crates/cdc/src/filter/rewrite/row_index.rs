@@ -3,6 +3,7 @@
 //! Each client then reads only the rows that may pass its condition. It is sent the same events as
 //! without the index.
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::ops::Range;
 
@@ -10,9 +11,10 @@ use binlog::batch::{Batch, BatchEntry};
 use binlog::event::EventType;
 use binlog::rows::RowBlock;
 use bytes::Bytes;
+use foldhash::HashMap;
 
 use super::emptied::EmptiedTransactions;
-use crate::filter::rows::{IndexColumn, RowRules};
+use crate::filter::rows::{IndexColumn, KeyRanges, RowRules};
 use crate::limits;
 use crate::memory::{MEMORY, MemoryUse, Reservation};
 
@@ -20,10 +22,40 @@ const BYTES_MAX: usize = 16 << 20;
 const BATCHES_MAX: usize = 64;
 /// A longer batch holds a large event, which is not worth keeping alive.
 const BATCH_LEN_MAX: usize = 1 << 20;
+/// Beyond this many bytes of table maps, it forgets their ids.
+const MAPS_LEN_MAX: usize = 512 << 10;
+
+/// Stands for the bytes of a table map after its table id. It is never reused for others.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct MapId(u64);
+
+#[derive(Default)]
+struct MapIds {
+    ids: HashMap<Vec<u8>, MapId>,
+    maps_len: usize,
+    issued: u64,
+}
+
+impl MapIds {
+    fn of(&mut self, map: &[u8]) -> MapId {
+        if let Some(&id) = self.ids.get(map) {
+            return id;
+        }
+        if self.maps_len > MAPS_LEN_MAX {
+            (self.ids, self.maps_len) = Default::default();
+        }
+        self.maps_len += map.len();
+        self.issued += 1;
+        *self.ids.entry(map.to_vec()).or_insert(MapId(self.issued))
+    }
+}
 
 /// The indexes of a core's latest batches. The oldest are dropped first.
 pub struct RowIndexCache {
     batches: VecDeque<IndexedBatch>,
+    /// Where the last search ended. A client asks about its batch many times in a row.
+    latest: Cell<usize>,
+    maps: MapIds,
     block: RowBlock,
     memory: Reservation,
 }
@@ -31,15 +63,16 @@ pub struct RowIndexCache {
 struct IndexedBatch {
     /// Its address identifies the batch, and is not reused while it is held.
     bytes: Bytes,
-    /// For each table of the batch.
-    tables: Vec<Vec<TableIndex>>,
+    indexes: Vec<TableIndex>,
     emptied: Option<EmptiedTransactions>,
     memory_size: usize,
 }
 
 struct TableIndex {
-    /// The table map after its table id.
-    map: Vec<u8>,
+    table: usize,
+    map: MapId,
+    /// False if the table's first rows have their map in an earlier batch.
+    starts_with_map: bool,
     column: IndexColumn,
     /// Each row with the key of each of its images, ascending. `None` if some event of the table has
     /// another map, or anything but full images.
@@ -59,6 +92,8 @@ impl Default for RowIndexCache {
     fn default() -> Self {
         Self {
             batches: VecDeque::new(),
+            latest: Cell::new(0),
+            maps: MapIds::default(),
             block: RowBlock::new(limits::get()),
             memory: MEMORY.reservation(MemoryUse::SharedPackets),
         }
@@ -73,36 +108,51 @@ impl RowIndexCache {
         (batch, table): (&Batch, usize),
         (map, rules): (&[u8], &RowRules),
         candidates: &mut Candidates,
-    ) -> Option<()> {
+    ) -> Option<MapId> {
         let wanted = rules.key_ranges.as_ref()?;
-        let place = self.place_of(batch)?;
+        let (place, id, column) = (self.place_of(batch)?, self.maps.of(map), wanted.column);
         let indexed = &mut self.batches[place];
-        let indexes = indexed.tables.get_mut(table)?;
-        let is_wanted = |it: &TableIndex| it.column == wanted.column && it.map == map;
-        let found = indexes.iter().position(is_wanted).unwrap_or_else(|| {
-            let rows = index_rows(&mut self.block, (batch, table), (map, rules), wanted.column);
+        let is_wanted = |it: &TableIndex| (it.table, it.map, it.column) == (table, id, column);
+        let found = (indexed.indexes.iter().position(is_wanted)).unwrap_or_else(|| {
+            let rows = index_rows(&mut self.block, (batch, table), (map, rules), column);
             self.block.close();
-            let bytes = map.len() + rows.as_ref().map_or(0, |it| size_of_val(&it[..]));
+            let bytes = size_of::<TableIndex>() + rows.as_deref().map_or(0, size_of_val);
             self.memory.grow(bytes);
             indexed.memory_size += bytes;
-            let (map, column) = (map.to_vec(), wanted.column);
-            indexes.push(TableIndex { map, column, rows });
-            indexes.len() - 1
+            let first = batch.entries().iter().find(|it| it.table() == Some(table));
+            indexed.indexes.push(TableIndex {
+                table,
+                map: id,
+                starts_with_map: first.is_some_and(|it| it.kind == EventType::TABLE_MAP),
+                column,
+                rows,
+            });
+            indexed.indexes.len() - 1
         });
-        let (rows, known) = (indexes[found].rows.as_ref()?, candidates.rows.len());
-        for keys in &wanted.ranges {
-            let from = &rows[rows.partition_point(|it| it.0 < *keys.start())..];
-            let matching = &from[..from.partition_point(|it| it.0 <= *keys.end())];
-            if candidates.rows.len() - known + matching.len() > rows.len().div_ceil(2) {
-                candidates.rows.truncate(known);
-                return None;
+        candidates.add(&indexed.indexes[found], wanted)?;
+        candidates.sort();
+        Some(id)
+    }
+
+    /// Covers each table that has an index already, if `keys_of` knows the keys that pass under its
+    /// map. `None` if the batch has no indexes.
+    #[inline]
+    pub(super) fn look_up_known<'k>(
+        &self,
+        batch: &Batch,
+        mut keys_of: impl FnMut(MapId) -> Option<&'k KeyRanges>,
+        candidates: &mut Candidates,
+    ) -> Option<()> {
+        for index in &self.batches[self.find(batch)?].indexes {
+            if index.starts_with_map
+                && candidates.covers(index.table).is_none()
+                && let Some(wanted) = keys_of(index.map).filter(|it| it.column == index.column)
+                && candidates.add(index, wanted).is_some()
+            {
+                candidates.set_covered(index.table, true);
             }
-            (candidates.rows).extend(matching.iter().map(|it| it.1.clone()));
         }
-        if candidates.rows.len() > known {
-            candidates.rows.sort_unstable_by_key(|it| it.start);
-            candidates.rows.dedup();
-        }
+        candidates.sort();
         Some(())
     }
 
@@ -117,12 +167,21 @@ impl RowIndexCache {
         }))
     }
 
+    #[inline]
+    fn find(&self, batch: &Batch) -> Option<usize> {
+        let is_it = |it: &IndexedBatch| std::ptr::eq(&it.bytes[..], &batch.bytes()[..]);
+        let latest = self.latest.get();
+        if self.batches.get(latest).is_some_and(is_it) {
+            return Some(latest);
+        }
+        (self.batches.iter().rposition(is_it)).inspect(|&it| self.latest.set(it))
+    }
+
     fn place_of(&mut self, batch: &Batch) -> Option<usize> {
-        let bytes = Some(batch.bytes()).filter(|it| it.len() <= BATCH_LEN_MAX)?;
-        let is_it = |it: &IndexedBatch| std::ptr::eq(&it.bytes[..], &bytes[..]);
-        if let Some(place) = self.batches.iter().rposition(is_it) {
+        if let Some(place) = self.find(batch) {
             return Some(place);
         }
+        let bytes = Some(batch.bytes()).filter(|it| it.len() <= BATCH_LEN_MAX)?;
         let bytes_max = BYTES_MAX.min(MEMORY.bound(MemoryUse::SharedPackets, 0));
         while (self.memory.bytes() > bytes_max || self.batches.len() == BATCHES_MAX)
             && let Some(oldest) = self.batches.pop_front()
@@ -132,7 +191,7 @@ impl RowIndexCache {
         self.memory.grow(bytes.len());
         self.batches.push_back(IndexedBatch {
             bytes: bytes.clone(),
-            tables: batch.tables().iter().map(|_| Vec::new()).collect(),
+            indexes: Vec::new(),
             emptied: None,
             memory_size: bytes.len(),
         });
@@ -179,6 +238,27 @@ impl Candidates {
         self.tables.clear();
         self.tables.resize(batch.tables().len(), None);
         self.rows.clear();
+    }
+
+    /// Leaves them unsorted. `None` if the index has no rows, or rules out too few to pay.
+    #[inline]
+    fn add(&mut self, index: &TableIndex, wanted: &KeyRanges) -> Option<()> {
+        let (rows, known) = (index.rows.as_ref()?, self.rows.len());
+        for keys in &wanted.ranges {
+            let from = &rows[rows.partition_point(|it| it.0 < *keys.start())..];
+            let matching = from.iter().take_while(|it| it.0 <= *keys.end());
+            self.rows.extend(matching.map(|it| it.1.clone()));
+            if self.rows.len() - known > rows.len().div_ceil(2) {
+                self.rows.truncate(known);
+                return None;
+            }
+        }
+        Some(())
+    }
+
+    fn sort(&mut self) {
+        self.rows.sort_unstable_by_key(|it| it.start);
+        self.rows.dedup();
     }
 
     /// Whether the table is indexed, if that was asked.

@@ -80,7 +80,7 @@ impl EventRewriter {
     }
 
     #[inline]
-    fn database_may_pass(
+    pub(super) fn database_may_pass(
         &mut self,
         database: &[u8],
         filter: &mut SubscriptionFilter<'_>,

@@ -1,5 +1,7 @@
 //! Compiles the rules for one version of a table, and refuses those that do not suit it.
 
+use std::sync::Arc;
+
 use binlog::position::LogOffset;
 use binlog::rows::CellSize;
 use binlog::table::{TableName, full_name};
@@ -60,7 +62,7 @@ impl RowRules {
                         .iter()
                         .any(|&it| matches!(sizes[it], CellSize::Compressed(_))),
                 sizes,
-                key_ranges: condition.as_ref().and_then(KeyRanges::of),
+                key_ranges: condition.as_ref().and_then(KeyRanges::of).map(Arc::new),
                 condition,
                 tested,
                 columns,

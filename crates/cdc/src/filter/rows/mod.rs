@@ -9,12 +9,13 @@ mod mask;
 mod predicate;
 mod write;
 
+use std::sync::Arc;
+
 use binlog::DecodeError;
 use binlog::rows::{Cell, CellSize, Operation, RowBlock, RowImage};
 
 pub use self::compile::{RowsConsumer, check_ddl};
-pub(crate) use self::key_ranges::IndexColumn;
-use self::key_ranges::KeyRanges;
+pub(crate) use self::key_ranges::{IndexColumn, KeyRanges};
 use self::mask::CellMask;
 pub use self::mask::{Mask, MaskKey};
 use self::predicate::Predicate;
@@ -29,7 +30,7 @@ pub(crate) struct RowRules {
     /// How to split the rows that it is given.
     pub sizes: Vec<CellSize>,
     condition: Option<Condition<Predicate>>,
-    pub key_ranges: Option<KeyRanges>,
+    pub key_ranges: Option<Arc<KeyRanges>>,
     /// The columns that the condition reads.
     pub tested: Vec<usize>,
     columns: Vec<ColumnAction>,

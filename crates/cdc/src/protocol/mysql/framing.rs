@@ -30,6 +30,12 @@ impl PacketSummary {
         }
     }
 
+    /// Whether every transaction has a GTID, and none of those is among the MySQL ones in `known`.
+    #[inline]
+    pub fn is_new_to(&self, known: &GtidSet) -> bool {
+        !self.has_anonymous && !self.gtids.overlaps(known)
+    }
+
     /// Appends the packets of `entries`, and counts them.
     pub fn frame(&mut self, batch: &Batch, entries: &[BatchEntry], out: &mut Vec<u8>) {
         let mut sequence = self.sequence;

@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use binlog::batch::{Batch, BatchEntry};
 use binlog::event::EventType;
-use binlog::gtid::Gtid;
 use binlog::gtid_event::gtid_of;
 use cdc::filter::Matcher;
 use cdc::filter::rewrite::{
@@ -75,6 +74,7 @@ impl DumpSession {
         let rewrites = self.filter.rewrites && !was_unfiltered;
         let sends_everything = !self.filter.rewrites && self.skipper.is_none();
         self.rewriter.begin_batch(batch);
+        (self.rewriter).repeat_lookups((batch, &entries[*done]), filter);
         let mut need = Need::MoreEvents;
         while let Some(mut entry) = entries.get(*done) {
             if sends_everything && self.send_plain(batch, &entries[*done..], done, stream) {
@@ -145,6 +145,8 @@ impl DumpSession {
             true => TxnState::Between,
             false => TxnState::Sending,
         };
+        let commits = (entries[..count].iter()).filter(|it| it.txn_flags.ends_transaction());
+        self.transactions += commits.count() as u64;
         *done += count;
         true
     }
@@ -181,21 +183,20 @@ impl DumpSession {
         (filter, uses_earlier): (&mut SubscriptionFilter<'_>, bool),
         stream: &mut EventStream<'_>,
     ) -> usize {
-        let count = (self.rewriter).emptied_transaction((batch, entries), filter, stream);
-        if count == 0 || stream.received != Received::Nothing || uses_earlier {
-            return count;
+        if stream.received != Received::Nothing || uses_earlier {
+            return 0;
         }
-        let is_wanted = |gtid: Option<&Gtid>| {
-            (self.skipper.as_ref())
-                .is_none_or(|it| gtid.is_some_and(|gtid| it.is_known_to_lack(gtid)))
-        };
-        count
-            + (self.rewriter).more_emptied_transactions(
-                (batch, &entries[count..]),
-                filter,
-                is_wanted,
-                stream,
-            )
+        let consumed = self.rewriter.emptied_transactions(
+            (batch, entries),
+            filter,
+            |packets| self.skipper.as_ref().is_none_or(|it| it.lacks_all(packets)),
+            |packets| stream.packets.push_packets(packets),
+        );
+        consumed.map_or(0, |it| {
+            // The caller ends the last one.
+            self.transactions += it.transactions as u64 - 1;
+            it.events
+        })
     }
 
     /// Filters one event. If it returns a need, the event must be passed in again.
@@ -273,6 +274,7 @@ impl DumpSession {
         stream: &mut EventStream<'_>,
     ) -> Result<(), SessionError> {
         self.txn_state = TxnState::Between;
+        self.transactions += u64::from(entry.txn_flags.ends_transaction());
         stream.has_rotated = entry.kind == EventType::ROTATE;
         match std::mem::replace(&mut stream.received, Received::Nothing) {
             Received::Nothing | Received::UpTo(_) => Ok(()),
