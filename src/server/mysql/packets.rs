@@ -18,6 +18,7 @@ use binlog::batch::{Batch, BatchEntry};
 use binlog::event::EventType;
 use borrowed::BorrowedParts;
 use cdc::memory::{MEMORY, MemoryUse, Reservation};
+use cdc::protocol::mysql::framing::EventPackets;
 use cdc::protocol::mysql::packet::{self, EVENT_HEAD_LEN, PAYLOAD_LEN_MAX};
 use shared::{SharedPacketCache, SharedPackets};
 pub(super) use writer::PacketWriter;
@@ -214,18 +215,9 @@ impl<'a> PacketBuffer<'a> {
         packet::put_event(&mut self.bytes, &mut self.sequence, event);
     }
 
-    /// Adds events that have one packet each, and gives them this client's sequence numbers.
     #[inline]
-    pub(super) fn push_packets(&mut self, packets: &[u8]) {
-        let start = self.bytes.len();
-        self.bytes.extend_from_slice(packets);
-        let (copy, mut at, mut count) = (&mut self.bytes[start..], 0, 0_usize);
-        while let Some((len, _)) = packet::peek(&packets[at..]) {
-            copy[at + packet::SEQUENCE_AT] = self.sequence.wrapping_add(count as u8);
-            (at, count) = (at + packet::HEADER_LEN + len, count + 1);
-        }
-        self.sequence = self.sequence.wrapping_add(count as u8);
-        self.event_bytes += (packets.len() - count * EVENT_HEAD_LEN) as u64;
+    pub(super) fn push_packets(&mut self, packets: EventPackets<'_>) {
+        self.event_bytes += packets.put(&mut self.bytes, &mut self.sequence) as u64;
     }
 
     /// Adds an event of the current binlog file.
@@ -315,7 +307,7 @@ impl<'a> PacketBuffer<'a> {
         }
     }
 
-    fn take_pooled_buffer(&mut self) {
+    pub(super) fn take_pooled_buffer(&mut self) {
         if !self.is_pooled
             && let Some(mut pooled) = self.pool.take()
         {

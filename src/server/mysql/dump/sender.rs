@@ -94,11 +94,15 @@ impl BinlogSender<'_, '_> {
             if work_len >= WORK_LEN_MAX {
                 work_len = 0;
                 // The next client then fills the same buffer, which is still in the CPU cache.
-                if self.stream.packets.fills_a_write() {
+                let lends_buffer = self.stream.packets.fills_a_write();
+                if lends_buffer {
                     self.flush().await?;
                     self.stream.packets.release_pooled_buffer();
                 }
                 runtime::yield_now().await;
+                if lends_buffer {
+                    self.stream.packets.take_pooled_buffer();
+                }
                 // A long stretch that is all filtered out must not look like a dead connection.
                 if self.heartbeat_if_due(self.reader.position().offset) {
                     self.flush().await?;
@@ -122,7 +126,10 @@ impl BinlogSender<'_, '_> {
     async fn send_range(&mut self, range: EventRange) -> Result<u64, DumpError> {
         let (batch, entries, mut done) = (&range.batch, range.entries(), 0);
         let start = batch.start_of(&entries[0]);
-        self.stream.packets.begin_range(batch, &entries[0]);
+        // Framing a whole batch does not pay for a client that is sent little of it.
+        if !self.session.take_has_emptied() {
+            self.stream.packets.begin_range(batch, &entries[0]);
+        }
         let need = loop {
             let (count, need) = self.session.handle_events(
                 batch,

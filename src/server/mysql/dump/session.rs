@@ -159,6 +159,7 @@ pub(super) struct DumpSession {
     sent_until: LogOffset,
     /// How many transactions it has read since [`DumpSession::take_transactions`].
     transactions: u64,
+    has_emptied: bool,
     /// The last write, or the last attempt at a heartbeat.
     quiet_since: Instant,
 }
@@ -205,6 +206,7 @@ impl DumpSession {
             txn_start: first,
             has_skipped: false,
             transactions: 0,
+            has_emptied: false,
             quiet_since: now,
         }
     }
@@ -280,6 +282,11 @@ impl DumpSession {
     /// How many transactions it has read since the last call.
     pub(super) fn take_transactions(&mut self) -> u64 {
         std::mem::take(&mut self.transactions)
+    }
+
+    /// Whether the row index has ruled out whole transactions since the last call.
+    pub(super) fn take_has_emptied(&mut self) -> bool {
+        std::mem::take(&mut self.has_emptied)
     }
 
     /// Where a new filter takes effect when the driver is at `position`, and how much the client

@@ -3,20 +3,24 @@
 use std::ops::Range;
 
 use binlog::batch::{Batch, BatchEntry};
+use binlog::build::EventHeader;
 use binlog::event::EventType;
 use binlog::plain::PlainTransaction;
 
-use crate::protocol::mysql::framing::PacketSummary;
+use crate::protocol::mysql::framing::{EventPackets, PacketSummary};
+use crate::protocol::mysql::packet;
 
 /// A transaction's tables are a bit mask.
 pub(super) const TABLES_MAX: usize = u64::BITS as usize;
 
+#[derive(Default)]
 pub(super) struct EmptiedTransactions {
     transactions: Vec<EmptiedTransaction>,
-    /// The default database, each time that it changes.
-    databases: Vec<Vec<u8>>,
-    /// What is left of each transaction: its GTID, BEGIN and XID.
+    /// What the rewriter leaves of each transaction: its GTID, a BEGIN and an XID.
     packets: Vec<u8>,
+    /// Where each packet starts, and where the last one ends.
+    starts: Vec<u32>,
+    /// Only its GTIDs are complete.
     pub summary: PacketSummary,
 }
 
@@ -24,17 +28,15 @@ struct EmptiedTransaction {
     /// Where it is in the batch's bytes.
     bytes: Range<u32>,
     tables: u64,
-    /// An index into `databases`.
-    database: u32,
     /// How many events it has in the log.
     entry_count: u32,
-    packets: Range<u32>,
+    /// An index into `starts`.
+    first_packet: u32,
 }
 
-/// Consecutive transactions with the same default database.
+/// Consecutive emptied transactions.
 pub(super) struct EmptiedRun<'a> {
-    pub database: &'a [u8],
-    pub packets: &'a [u8],
+    pub packets: EventPackets<'a>,
     pub transactions: usize,
     /// How many events they have in the log.
     pub entry_count: usize,
@@ -42,13 +44,8 @@ pub(super) struct EmptiedRun<'a> {
 
 impl EmptiedTransactions {
     pub(super) fn of(batch: &Batch) -> Self {
-        let mut emptied = Self {
-            transactions: Vec::new(),
-            databases: Vec::new(),
-            packets: Vec::new(),
-            summary: PacketSummary::default(),
-        };
-        let mut rest = batch.entries();
+        let (mut emptied, mut rest, mut scratch) = (Self::default(), batch.entries(), Vec::new());
+        emptied.starts.push(0);
         while !rest.is_empty() {
             let mut tables = 0;
             let is_body = |entry: &BatchEntry| {
@@ -57,40 +54,58 @@ impl EmptiedTransactions {
                     .filter(|&it| it < TABLES_MAX && entry.is_plain_change());
                 table.inspect(|it| tables |= 1 << it).is_some()
             };
-            let found = PlainTransaction::find(batch, rest, is_body);
-            rest = &rest[found.as_ref().map_or(1, |it| it.entries.len())..];
-            if let Some(transaction) = found {
-                emptied.push(batch, transaction, tables);
+            let found = PlainTransaction::find(batch, rest, is_body).map(|it| it.entries);
+            rest = &rest[found.map_or(1, <[_]>::len)..];
+            if let Some(entries @ [first, .., xid]) = found {
+                let [start, end] = [batch.start_of(first), batch.end_of(xid)]
+                    .map(|offset| (offset - batch.start()) as u32);
+                emptied.transactions.push(EmptiedTransaction {
+                    bytes: start..end,
+                    tables,
+                    entry_count: entries.len() as u32,
+                    first_packet: emptied.starts.len() as u32 - 1,
+                });
+                emptied.push_packets(batch, (first, xid), &mut scratch);
             }
         }
         emptied
     }
 
-    fn push(&mut self, batch: &Batch, transaction: PlainTransaction<'_>, tables: u64) {
-        let PlainTransaction { entries, database } = transaction;
-        let (last, packets_start) = (entries.len() - 1, self.packets.len() as u32);
-        let opening = &entries[..1 + usize::from(entries[1].kind == EventType::QUERY)];
-        self.summary.frame(batch, opening, &mut self.packets);
-        (self.summary).frame(batch, &entries[last..], &mut self.packets);
-        if self.databases.last().is_none_or(|it| it != database) {
-            self.databases.push(database.to_vec());
+    /// These must equal the events of [`EventRewriter::event`](super::EventRewriter::event).
+    fn push_packets(
+        &mut self,
+        batch: &Batch,
+        (first, xid): (&BatchEntry, &BatchEntry),
+        scratch: &mut Vec<u8>,
+    ) {
+        let mut begin_start = batch.start_of(first);
+        if first.kind == EventType::QUERY {
+            self.summary.has_anonymous = true;
+        } else {
+            (self.summary).frame(batch, std::slice::from_ref(first), &mut self.packets);
+            self.starts.push(self.packets.len() as u32);
+            begin_start = batch.end_of(first);
         }
-        let [start, end] = [batch.start_of(&entries[0]), batch.end_of(&entries[last])]
-            .map(|offset| (offset - batch.start()) as u32);
-        self.transactions.push(EmptiedTransaction {
-            bytes: start..end,
-            tables,
-            database: self.databases.len() as u32 - 1,
-            entry_count: entries.len() as u32,
-            packets: packets_start..self.packets.len() as u32,
-        });
+        if first.kind == EventType::MARIADB_GTID {
+            return self.push_event(batch.event(xid).bytes());
+        }
+        let last = EventHeader::of(batch.event(xid));
+        let begin = last.ending_at(begin_start + last.query_len(b"BEGIN") as u64);
+        begin.query(scratch, b"", b"BEGIN");
+        self.push_event(scratch);
+        last.xid(scratch, 0);
+        self.push_event(scratch);
+    }
+
+    fn push_event(&mut self, event: &[u8]) {
+        packet::put_event(&mut self.packets, &mut 0, event);
+        self.starts.push(self.packets.len() as u32);
     }
 
     pub(super) fn memory_size(&self) -> usize {
-        let databases = (self.databases.iter()).map(|it| size_of_val(it) + it.len());
         self.transactions.capacity() * size_of::<EmptiedTransaction>()
             + self.packets.capacity()
-            + databases.sum::<usize>()
+            + self.starts.capacity() * size_of::<u32>()
     }
 
     /// The longest run from the start of `bytes` that stays within them, changes only `tables`, and
@@ -103,26 +118,26 @@ impl EmptiedTransactions {
         len_max: u32,
     ) -> Option<EmptiedRun<'_>> {
         let from = (self.transactions).partition_point(|it| it.bytes.start < bytes.start);
-        let first = self.transactions.get(from)?;
-        let (mut end, mut transactions, mut entry_count) = (bytes.start, 0, 0);
-        for it in &self.transactions[from..] {
-            if it.bytes.start != end
-                || it.bytes.end > bytes.end
-                || it.tables & !tables != 0
-                || it.database != first.database
-                || it.packets.end - first.packets.start > len_max
-            {
-                break;
-            }
-            end = it.bytes.end;
-            transactions += 1;
+        let packet_of = |transaction: usize| {
+            (self.transactions.get(transaction))
+                .map_or(self.starts.len() - 1, |it| it.first_packet as usize)
+        };
+        let end_max = self.starts[packet_of(from)] + len_max;
+        let (mut end, mut to, mut entry_count) = (bytes.start, from, 0);
+        while let Some(it) = self.transactions.get(to)
+            && (it.bytes.start == end && it.bytes.end <= bytes.end)
+            && it.tables & !tables == 0
+            && self.starts[packet_of(to + 1)] <= end_max
+        {
+            (end, to) = (it.bytes.end, to + 1);
             entry_count += it.entry_count as usize;
         }
-        let last = self.transactions[from..][..transactions].last()?;
-        Some(EmptiedRun {
-            database: &self.databases[first.database as usize],
-            packets: &self.packets[first.packets.start as usize..last.packets.end as usize],
-            transactions,
+        (to > from).then(|| EmptiedRun {
+            packets: EventPackets {
+                bytes: &self.packets,
+                bounds: &self.starts[packet_of(from)..=packet_of(to)],
+            },
+            transactions: to - from,
             entry_count,
         })
     }

@@ -4,10 +4,10 @@ use binlog::batch::{Batch, BatchEntry};
 
 use super::columns::ColumnFilter;
 use super::emptied::TABLES_MAX;
-use super::rows::RUN_LEN_MAX;
+use super::rows::{RUN_LEN_MAX, simple_statement};
 use super::{EventRewriter, SubscriptionFilter, TableVerdict};
 use crate::filter::statement::NameFilter;
-use crate::protocol::mysql::framing::PacketSummary;
+use crate::protocol::mysql::framing::{EventPackets, PacketSummary};
 
 /// What [`EventRewriter::emptied_transactions`] has consumed.
 #[derive(Debug, Clone, Copy)]
@@ -68,14 +68,14 @@ impl EventRewriter {
     pub fn emptied_transactions(
         &mut self,
         (batch, entries): (&Batch, &[BatchEntry]),
-        filter: &mut SubscriptionFilter<'_>,
+        filter: &SubscriptionFilter<'_>,
         lacks_all: impl FnOnce(&PacketSummary) -> bool,
-        send: impl FnOnce(&[u8]),
+        send: impl FnOnce(EventPackets<'_>),
     ) -> Option<Consumed> {
         let columns = (filter.columns.as_ref())
             .filter(|it| it.shares_indexes() && self.options.pads_for.is_none())?;
         let (indexes, start) = (
-            columns.row_indexes.clone()?,
+            columns.row_indexes.as_ref()?,
             batch.start_of(entries.first()?),
         );
         let is_decided = |&table: &usize| {
@@ -95,12 +95,24 @@ impl EventRewriter {
         let end = next_row.min(self.verdicts_end).min(batch.end_of(last));
         let [start, end] = [start, end].map(|it| it.saturating_sub(batch.start()) as u32);
         let run = emptied.run(start..end, decided, RUN_LEN_MAX as u32)?;
-        (run.database.is_empty() || self.database_may_pass(run.database, filter).ok()?).then(|| {
-            send(run.packets);
-            Consumed {
-                events: run.entry_count,
-                transactions: run.transactions,
-            }
+        send(run.packets);
+        Some(Consumed {
+            events: run.entry_count,
+            transactions: run.transactions,
         })
+    }
+
+    /// Consumes the leading statements of which no row passes. Returns the number of their events.
+    #[inline]
+    pub(super) fn skip_statements(&self, batch: &Batch, entries: &[BatchEntry]) -> usize {
+        let mut count = 0;
+        while self.transaction.statement.is_clear()
+            && let Some((_, rows, _)) = simple_statement(&entries[count..])
+            && batch.end_of(rows) <= self.verdicts_end
+            && !self.candidates.may_pass(batch, rows)
+        {
+            count += 2;
+        }
+        count
     }
 }

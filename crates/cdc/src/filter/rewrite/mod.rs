@@ -132,6 +132,8 @@ struct RewrittenTxn {
     /// Whether a BEGIN, or what stands for one, has been sent.
     begun: bool,
     kept_any: bool,
+    /// Whether `opening` was given an ordinary BEGIN.
+    has_held_begin: bool,
     xid: String,
     statement: rows::RewrittenStatement,
 }
@@ -367,7 +369,7 @@ impl RewrittenTxn {
     fn restart(&mut self, start: u64) {
         self.start = start;
         self.opening.clear();
-        (self.begun, self.kept_any) = (false, false);
+        (self.begun, self.kept_any, self.has_held_begin) = Default::default();
         self.statement.clear();
     }
 }

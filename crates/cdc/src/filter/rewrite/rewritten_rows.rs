@@ -2,34 +2,31 @@
 
 use binlog::batch::{Batch, BatchEntry};
 use binlog::build::EventHeader;
-use binlog::event::EventType;
 use binlog::rows::{NO_FOREIGN_KEY_CHECKS, RowBlock};
 use binlog::table::{RowsHeader, full_name};
 
 use super::columns::{ColumnFilter, TableRows};
-use super::rows::RUN_LEN_MAX;
+use super::rows::{RUN_LEN_MAX, simple_statement};
 use super::{EventRewriter, EventSink, RewriteError, SubscriptionFilter, TableVerdict};
 use crate::filter::rows::{EventShape, RowError, RowRules};
 
 impl EventRewriter {
-    /// A fast path for a filter without row conditions: sends the leading statements that are one
-    /// table map and one rows event of a table with rules. Returns the number of events consumed.
+    /// A fast path for the leading [simple statements](simple_statement) on tables with rules.
+    /// Returns the number of events consumed.
     #[inline]
-    pub fn masked_statements(
+    pub fn statements_with_rules(
         &mut self,
         (batch, entries): (&Batch, &[BatchEntry]),
         filter: &mut SubscriptionFilter<'_>,
         sink: &mut impl EventSink,
     ) -> usize {
-        let columns = filter.columns.as_mut().filter(|it| !it.has_conditions);
-        let Some(columns) = columns.filter(|_| self.holds_nothing()) else {
-            return 0;
+        let columns = match &mut filter.columns {
+            Some(columns) if columns.has_conditions => return self.skip_statements(batch, entries),
+            Some(columns) if self.holds_nothing() => columns,
+            _ => return 0,
         };
         let (sent_max, mut count) = (self.output.sent + RUN_LEN_MAX, 0);
-        while let [map, rows, ..] = &entries[count..]
-            && (map.kind == EventType::TABLE_MAP && map.is_plain_change())
-            && (rows.is_plain_change() && rows.txn_flags.ends_statement())
-            && let Some(table) = map.table().filter(|&it| rows.table() == Some(it))
+        while let Some((map, rows, table)) = simple_statement(&entries[count..])
             && self.verdicts[table] == Some(TableVerdict::HasRules)
             && batch.end_of(rows) <= self.verdicts_end
             && self.output.sent < sent_max

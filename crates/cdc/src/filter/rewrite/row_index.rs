@@ -5,6 +5,7 @@
 
 use std::cell::Cell;
 use std::collections::VecDeque;
+use std::iter::successors;
 use std::ops::Range;
 
 use binlog::batch::{Batch, BatchEntry};
@@ -63,9 +64,37 @@ pub struct RowIndexCache {
 struct IndexedBatch {
     /// Its address identifies the batch, and is not reused while it is held.
     bytes: Bytes,
+    events: EventsByTable,
     indexes: Vec<TableIndex>,
     emptied: Option<EmptiedTransactions>,
     memory_size: usize,
+}
+
+/// Links the table maps and rows events of each table of a batch.
+struct EventsByTable {
+    /// For each table, the index of its first event.
+    first: Vec<u32>,
+    /// For each event, that of the same table's next. The last has one beyond the batch.
+    next: Vec<u32>,
+}
+
+impl EventsByTable {
+    fn of(batch: &Batch) -> Self {
+        let mut first = vec![u32::MAX; batch.tables().len()];
+        let mut next = vec![u32::MAX; batch.entries().len()];
+        for (index, entry) in batch.entries().iter().enumerate().rev() {
+            if let Some(table) = entry.table() {
+                next[index] = std::mem::replace(&mut first[table], index as u32);
+            }
+        }
+        Self { first, next }
+    }
+
+    fn get<'a>(&'a self, batch: &'a Batch, table: usize) -> impl Iterator<Item = &'a BatchEntry> {
+        let next = |&it: &u32| self.next.get(it as usize).copied();
+        successors(self.first.get(table).copied(), next)
+            .map_while(|it| batch.entries().get(it as usize))
+    }
 }
 
 struct TableIndex {
@@ -112,14 +141,15 @@ impl RowIndexCache {
         let wanted = rules.key_ranges.as_ref()?;
         let (place, id, column) = (self.place_of(batch)?, self.maps.of(map), wanted.column);
         let indexed = &mut self.batches[place];
+        let events = || indexed.events.get(batch, table);
         let is_wanted = |it: &TableIndex| (it.table, it.map, it.column) == (table, id, column);
         let found = (indexed.indexes.iter().position(is_wanted)).unwrap_or_else(|| {
-            let rows = index_rows(&mut self.block, (batch, table), (map, rules), column);
+            let rows = index_rows(&mut self.block, (batch, events()), (map, rules), column);
             self.block.close();
             let bytes = size_of::<TableIndex>() + rows.as_deref().map_or(0, size_of_val);
             self.memory.grow(bytes);
             indexed.memory_size += bytes;
-            let first = batch.entries().iter().find(|it| it.table() == Some(table));
+            let first = events().next();
             indexed.indexes.push(TableIndex {
                 table,
                 map: id,
@@ -188,26 +218,29 @@ impl RowIndexCache {
         {
             self.memory.shrink(oldest.memory_size);
         }
-        self.memory.grow(bytes.len());
+        let events = EventsByTable::of(batch);
+        let memory_size = bytes.len() + size_of_val(&events.next[..]);
+        self.memory.grow(memory_size);
         self.batches.push_back(IndexedBatch {
             bytes: bytes.clone(),
+            events,
             indexes: Vec::new(),
             emptied: None,
-            memory_size: bytes.len(),
+            memory_size,
         });
         Some(self.batches.len() - 1)
     }
 }
 
 /// Leaves bad rows to the client's own pass, which reports them.
-fn index_rows(
+fn index_rows<'a>(
     block: &mut RowBlock,
-    (batch, table): (&Batch, usize),
+    (batch, entries): (&Batch, impl Iterator<Item = &'a BatchEntry>),
     (map, rules): (&[u8], &RowRules),
     column: IndexColumn,
 ) -> Option<Vec<(i64, Range<u32>)>> {
     let mut rows = Vec::new();
-    for entry in (batch.entries().iter()).filter(|it| it.table() == Some(table)) {
+    for entry in entries {
         let event = Some(batch.event(entry)).filter(|_| entry.is_plain_change())?;
         if entry.kind == EventType::TABLE_MAP {
             (event.body().get(batch.format().table_id_len()..)).filter(|it| *it == map)?;

@@ -19,6 +19,22 @@ use crate::filter::statement::{NameFilter, UNQUALIFIED, mixes_bare_names, rows_q
 /// The most bytes that are passed to [`EventSink::originals`] at once.
 pub(super) const RUN_LEN_MAX: u64 = 16 << 10;
 
+/// The statement that starts `entries`, if it is one table map and one rows event, with their table.
+#[inline(always)]
+pub(super) fn simple_statement(
+    entries: &[BatchEntry],
+) -> Option<(&BatchEntry, &BatchEntry, usize)> {
+    let [map, rows, ..] = entries else {
+        return None;
+    };
+    let is_simple = (map.kind == EventType::TABLE_MAP && map.is_plain_change())
+        && (rows.is_plain_change() && rows.txn_flags.ends_statement());
+    let table = map
+        .table()
+        .filter(|&it| is_simple && rows.table() == Some(it))?;
+    Some((map, rows, table))
+}
+
 /// The rewriter's state for the current statement.
 #[derive(Default)]
 pub(super) struct RewrittenStatement {
@@ -50,6 +66,18 @@ impl RewrittenStatement {
             self.has_sent_rows,
             self.has_rules,
         ) = Default::default();
+    }
+
+    /// Whether nothing is kept for its next events.
+    #[inline]
+    fn holds_nothing(&self) -> bool {
+        self.held.is_empty() && self.tables.is_empty() && self.maps.is_empty() && !self.has_rules
+    }
+
+    /// Whether none of its events has been held or sent.
+    #[inline]
+    pub(super) fn is_clear(&self) -> bool {
+        self.holds_nothing() && !self.mapped_any
     }
 
     /// The replica has been sent its end, so further rows need the table maps again.
@@ -126,9 +154,12 @@ impl EventRewriter {
         };
         match PlainTransaction::find(batch, entries, passes) {
             Some(PlainTransaction {
-                entries: entries @ [.., last],
+                entries: entries @ [.., rows, last],
                 database,
-            }) if batch.end_of(last) <= limit && self.is_known_to_pass(database) => {
+            }) if rows.kind.is_rows()
+                && batch.end_of(last) <= limit
+                && self.is_known_to_pass(database) =>
+            {
                 sink.originals(batch, entries);
                 entries.len()
             }
@@ -190,13 +221,8 @@ impl EventRewriter {
     /// Whether the transaction has begun, and nothing is kept for its next events.
     #[inline]
     pub(super) fn holds_nothing(&self) -> bool {
-        let (transaction, statement) = (&self.transaction, &self.transaction.statement);
-        transaction.begun
-            && transaction.opening.is_empty()
-            && statement.held.is_empty()
-            && statement.tables.is_empty()
-            && statement.maps.is_empty()
-            && !statement.has_rules
+        let transaction = &self.transaction;
+        transaction.begun && transaction.opening.is_empty() && transaction.statement.holds_nothing()
     }
 
     #[inline]

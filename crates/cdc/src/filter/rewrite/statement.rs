@@ -1,6 +1,8 @@
 //! Events that hold a statement: transaction control, DDL, and changes in statement format.
 
+use binlog::DecodeError;
 use binlog::batch::{Batch, BatchEntry};
+use binlog::event::Event;
 use binlog::query::{self, QueryEvent, TxnControl};
 
 use super::{EventRewriter, EventSink, RewriteError, SubscriptionFilter};
@@ -21,6 +23,18 @@ impl EventRewriter {
         let event = batch.event(entry);
         let query = QueryEvent::parse(event)?;
         match query.control() {
+            Some(TxnControl::Begin) if self.holds_begin(filter) => {
+                let mut blanked = Vec::new();
+                let begin = match self.shows_database(query, filter)? {
+                    true => event,
+                    false => {
+                        blank_database(&mut blanked, event, query)?;
+                        Event::whole(&blanked, event.has_checksum())?
+                    }
+                };
+                self.transaction.opening.push(begin)?;
+                self.transaction.has_held_begin = true;
+            }
             Some(TxnControl::Begin) => {
                 self.control(batch, entry, query, filter, sink)?;
                 self.transaction.begun = true;
@@ -62,15 +76,30 @@ impl EventRewriter {
         filter: &mut SubscriptionFilter<'_>,
         sink: &mut impl EventSink,
     ) -> Result<(), RewriteError> {
-        if query.database.is_empty() || self.database_may_pass(query.database, filter)? {
+        if self.shows_database(query, filter)? {
             self.output.original(batch, entry, sink);
             return Ok(());
         }
-        let blank = &[b'_'; 255][..query.database.len()];
         let event = batch.event(entry);
-        Ok(self.output.synthesized(sink, |out| {
-            query::rewrite(out, event, blank, query.raw_text)
-        })?)
+        Ok((self.output).synthesized(sink, |out| blank_database(out, event, query))?)
+    }
+
+    #[inline]
+    fn shows_database(
+        &mut self,
+        query: QueryEvent<'_>,
+        filter: &mut SubscriptionFilter<'_>,
+    ) -> Result<bool, RewriteError> {
+        Ok(query.database.is_empty() || self.database_may_pass(query.database, filter)?)
+    }
+
+    /// Row conditions can empty nearly every transaction, and an empty one gets a shorter BEGIN.
+    #[inline]
+    fn holds_begin(&self, filter: &SubscriptionFilter<'_>) -> bool {
+        filter.columns.as_ref().is_some_and(|it| it.has_conditions)
+            && !self.is_in_payload
+            && !self.transaction.begun
+            && self.transaction.opening.is_empty()
     }
 
     /// Whether a BEGIN with this default database can be sent as it is, without asking the filter.
@@ -80,7 +109,7 @@ impl EventRewriter {
     }
 
     #[inline]
-    pub(super) fn database_may_pass(
+    fn database_may_pass(
         &mut self,
         database: &[u8],
         filter: &mut SubscriptionFilter<'_>,
@@ -103,6 +132,11 @@ impl EventRewriter {
     ) -> Result<(), RewriteError> {
         let (event, text) = (batch.event(entry), query.text(limits::get())?);
         if text.starts_with(b"SAVEPOINT ") || text.starts_with(b"ROLLBACK TO ") {
+            // Holding them too would limit their number.
+            if self.transaction.has_held_begin {
+                self.output.release(&mut self.transaction.opening, sink);
+                self.transaction.begun = true;
+            }
             // These alone are no reason to send an XA transaction.
             return match self.transaction.opening.is_empty() {
                 true => self.control(batch, entry, query, filter, sink),
@@ -142,4 +176,13 @@ impl EventRewriter {
         }
         Ok(())
     }
+}
+
+fn blank_database(
+    out: &mut Vec<u8>,
+    event: Event<'_>,
+    query: QueryEvent<'_>,
+) -> Result<(), DecodeError> {
+    let blank = &[b'_'; 255][..query.database.len()];
+    query::rewrite(out, event, blank, query.raw_text)
 }

@@ -56,6 +56,33 @@ impl PacketSummary {
     }
 }
 
+/// Consecutive packets of one event each, with any sequence numbers.
+#[derive(Clone, Copy)]
+pub struct EventPackets<'a> {
+    pub(crate) bytes: &'a [u8],
+    /// Where each starts in `bytes`, and where the last one ends.
+    pub(crate) bounds: &'a [u32],
+}
+
+impl EventPackets<'_> {
+    /// Appends them with the numbers from `sequence` on. Returns the length of their events.
+    #[inline]
+    pub fn put(self, out: &mut Vec<u8>, sequence: &mut u8) -> usize {
+        let Some((&end, starts @ [first, ..])) = self.bounds.split_last() else {
+            return 0;
+        };
+        let known = out.len();
+        out.extend_from_slice(&self.bytes[*first as usize..end as usize]);
+        let (copy, mut number) = (&mut out[known..], *sequence);
+        for start in starts {
+            copy[(start - first) as usize + packet::SEQUENCE_AT] = number;
+            number = number.wrapping_add(1);
+        }
+        *sequence = number;
+        copy.len() - starts.len() * packet::EVENT_HEAD_LEN
+    }
+}
+
 /// Whether [`PacketSummary::frame`] can take the event: it fits one packet, and is part of a
 /// transaction that the log holds only once.
 #[inline]

@@ -169,7 +169,7 @@ impl DumpSession {
                 count => count,
             },
             false => match self.rewriter.plain_rows(batch, entries, stream) {
-                0 => (self.rewriter).masked_statements((batch, entries), filter, stream),
+                0 => (self.rewriter).statements_with_rules((batch, entries), filter, stream),
                 count => count,
             },
         }
@@ -195,6 +195,7 @@ impl DumpSession {
         consumed.map_or(0, |it| {
             // The caller ends the last one.
             self.transactions += it.transactions as u64 - 1;
+            self.has_emptied = true;
             it.events
         })
     }
