@@ -233,8 +233,12 @@ impl Batch {
 
     /// The index of the first event that starts at or after the file offset `offset`.
     pub fn index_from(&self, offset: u64) -> usize {
-        self.entries
-            .partition_point(|entry| self.start_of(entry) < offset)
+        // Readers mostly ask for the ends, and a search would touch cold memory.
+        match offset {
+            _ if offset <= self.start => 0,
+            _ if offset >= self.end() => self.entries.len(),
+            _ => (self.entries).partition_point(|entry| self.start_of(entry) < offset),
+        }
     }
 
     /// `None` if the events have no checksums, since then only a scan can find damage.

@@ -3,11 +3,12 @@
 //! A source may have 100,000 tables, and a [`TableSchema`] takes about 250 bytes for each column.
 //! These bytes never leave the process, so their form may change freely.
 
+use std::cell::RefCell;
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
 use binlog::table::TableName;
 use foldhash::HashSet;
-use zstd::bulk::Compressor;
+use zstd::bulk::{Compressor, Decompressor};
 
 use super::table::TableSchema;
 use crate::sql::definition::ForeignKey;
@@ -16,6 +17,11 @@ const SWEEP_LEN_MIN: usize = 1024;
 
 /// For the whole process, so that a history that is being compacted shares with the live one.
 static POOL: LazyLock<Mutex<InternPool>> = LazyLock::new(Mutex::default);
+
+thread_local! {
+    /// Creating one takes longer than unpacking a schema.
+    static DECOMPRESSOR: RefCell<Decompressor<'static>> = RefCell::default();
+}
 
 #[derive(Default)]
 struct InternPool {
@@ -65,7 +71,9 @@ impl PackedSchema {
 
     pub(super) fn unpack(&self, name: &TableName) -> TableSchema {
         const OURS: &str = "`Packed::new` wrote these bytes";
-        let plain = zstd::bulk::decompress(&self.bytes, self.plain_len()).expect(OURS);
+        let plain = DECOMPRESSOR
+            .with_borrow_mut(|it| it.decompress(&self.bytes, self.plain_len()))
+            .expect(OURS);
         TableSchema {
             name: name.clone(),
             ..postcard::from_bytes(&plain).expect(OURS)

@@ -205,7 +205,10 @@ impl ColumnFilter {
             && let Some(keys) = rules.key_ranges.as_ref()
             && span.contains(&self.at)
         {
-            self.lookups.insert(id, (Arc::clone(keys), span.clone()));
+            // Tables mostly share a condition, and one copy of it stays in the CPU cache.
+            let any = self.lookups.values().next().map(|it| &it.0);
+            let keys = Arc::clone(any.filter(|it| *it == keys).unwrap_or(keys));
+            self.lookups.insert(id, (keys, span.clone()));
         }
         Some(())
     }

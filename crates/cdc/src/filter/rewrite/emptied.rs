@@ -12,8 +12,8 @@ use crate::protocol::mysql::packet;
 
 /// A transaction's tables are a bit mask.
 pub(super) const TABLES_MAX: usize = u64::BITS as usize;
+const USUAL_PACKETS_LEN: usize = 176;
 
-#[derive(Default)]
 pub(super) struct EmptiedTransactions {
     transactions: Vec<EmptiedTransaction>,
     /// What the rewriter leaves of each transaction: its GTID, a BEGIN and an XID.
@@ -44,7 +44,14 @@ pub(super) struct EmptiedRun<'a> {
 
 impl EmptiedTransactions {
     pub(super) fn of(batch: &Batch) -> Self {
-        let (mut emptied, mut rest, mut scratch) = (Self::default(), batch.entries(), Vec::new());
+        let (mut rest, mut scratch) = (batch.entries(), Vec::new());
+        let count = rest.iter().filter(|it| it.kind == EventType::XID).count();
+        let mut emptied = Self {
+            transactions: Vec::with_capacity(count),
+            packets: Vec::with_capacity(count * USUAL_PACKETS_LEN),
+            starts: Vec::with_capacity(count * 3 + 1),
+            summary: PacketSummary::default(),
+        };
         emptied.starts.push(0);
         while !rest.is_empty() {
             let mut tables = 0;

@@ -6,7 +6,7 @@
 use std::cell::Cell;
 use std::collections::VecDeque;
 use std::iter::successors;
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 use binlog::batch::{Batch, BatchEntry};
 use binlog::event::EventType;
@@ -23,6 +23,7 @@ const BYTES_MAX: usize = 16 << 20;
 const BATCHES_MAX: usize = 64;
 /// A longer batch holds a large event, which is not worth keeping alive.
 const BATCH_LEN_MAX: usize = 1 << 20;
+const UNSORTED_ROWS_KEPT: usize = 4096;
 /// Beyond this many bytes of table maps, it forgets their ids.
 const MAPS_LEN_MAX: usize = 512 << 10;
 
@@ -58,6 +59,7 @@ pub struct RowIndexCache {
     latest: Cell<usize>,
     maps: MapIds,
     block: RowBlock,
+    unsorted: Vec<KeyedRow>,
     memory: Reservation,
 }
 
@@ -105,8 +107,13 @@ struct TableIndex {
     column: IndexColumn,
     /// Each row with the key of each of its images, ascending. `None` if some event of the table has
     /// another map, or anything but full images.
-    rows: Option<Vec<(i64, Range<u32>)>>,
+    rows: Option<Box<[KeyedRow]>>,
+    /// The least and the greatest key, which often save a search.
+    keys: RangeInclusive<i64>,
 }
+
+/// A key, and where its row is in the batch's bytes.
+type KeyedRow = (i64, Range<u32>);
 
 /// The rows of the current batch that may pass one client's conditions.
 #[derive(Default)]
@@ -124,6 +131,7 @@ impl Default for RowIndexCache {
             latest: Cell::new(0),
             maps: MapIds::default(),
             block: RowBlock::new(limits::get()),
+            unsorted: Vec::new(),
             memory: MEMORY.reservation(MemoryUse::SharedPackets),
         }
     }
@@ -144,8 +152,12 @@ impl RowIndexCache {
         let events = || indexed.events.get(batch, table);
         let is_wanted = |it: &TableIndex| (it.table, it.map, it.column) == (table, id, column);
         let found = (indexed.indexes.iter().position(is_wanted)).unwrap_or_else(|| {
-            let rows = index_rows(&mut self.block, (batch, events()), (map, rules), column);
+            let buffers = (&mut self.block, &mut self.unsorted);
+            let rows = index_rows(buffers, (batch, events()), (map, rules), column);
             self.block.close();
+            self.unsorted.clear();
+            self.unsorted.shrink_to(UNSORTED_ROWS_KEPT);
+            let ends = rows.as_ref().and_then(|it| it.first().zip(it.last()));
             let bytes = size_of::<TableIndex>() + rows.as_deref().map_or(0, size_of_val);
             self.memory.grow(bytes);
             indexed.memory_size += bytes;
@@ -155,6 +167,7 @@ impl RowIndexCache {
                 map: id,
                 starts_with_map: first.is_some_and(|it| it.kind == EventType::TABLE_MAP),
                 column,
+                keys: ends.map_or(0..=0, |(first, last)| first.0..=last.0),
                 rows,
             });
             indexed.indexes.len() - 1
@@ -234,12 +247,11 @@ impl RowIndexCache {
 
 /// Leaves bad rows to the client's own pass, which reports them.
 fn index_rows<'a>(
-    block: &mut RowBlock,
+    (block, rows): (&mut RowBlock, &mut Vec<KeyedRow>),
     (batch, entries): (&Batch, impl Iterator<Item = &'a BatchEntry>),
     (map, rules): (&[u8], &RowRules),
     column: IndexColumn,
-) -> Option<Vec<(i64, Range<u32>)>> {
-    let mut rows = Vec::new();
+) -> Option<Box<[KeyedRow]>> {
     for entry in entries {
         let event = Some(batch.event(entry)).filter(|_| entry.is_plain_change())?;
         if entry.kind == EventType::TABLE_MAP {
@@ -262,8 +274,7 @@ fn index_rows<'a>(
         }
     }
     rows.sort_unstable_by_key(|it| it.0);
-    rows.shrink_to_fit();
-    Some(rows)
+    Some(rows[..].into())
 }
 
 impl Candidates {
@@ -277,7 +288,10 @@ impl Candidates {
     #[inline]
     fn add(&mut self, index: &TableIndex, wanted: &KeyRanges) -> Option<()> {
         let (rows, known) = (index.rows.as_ref()?, self.rows.len());
-        for keys in &wanted.ranges {
+        let overlaps = |it: &&RangeInclusive<i64>| {
+            it.start() <= index.keys.end() && it.end() >= index.keys.start()
+        };
+        for keys in wanted.ranges.iter().filter(overlaps) {
             let from = &rows[rows.partition_point(|it| it.0 < *keys.start())..];
             let matching = from.iter().take_while(|it| it.0 <= *keys.end());
             self.rows.extend(matching.map(|it| it.1.clone()));

@@ -21,7 +21,7 @@ pub(crate) struct IndexColumn {
 }
 
 /// Rows with a key in these ranges may pass.
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 pub(crate) struct KeyRanges {
     pub column: IndexColumn,
     pub ranges: Vec<RangeInclusive<i64>>,
