@@ -188,6 +188,42 @@ def test_statement_text_is_dropped_if_a_masked_table_may_be_behind_a_name(lab, v
         masking.assert_hidden(sent)
 
 
+def test_a_pattern_does_not_end_the_rules_that_a_copy_is_presumed_to_have(lab):
+    rules = {
+        "masks": {r"shop\..*": {"email": "text:all"}, "shop.t": {"ssn": "null"}, "shop.own": {"email": "text:all"}},
+        "rows": {"shop.t": "tenant = 7", "shop.own": "id > 0"},
+    }
+    rig = Rig(lab, rules=rules, create=sql_of("CREATE TABLE t (id INT PRIMARY KEY, tenant INT, email TEXT, ssn TEXT)"))
+    rig.source.sql("""
+        USE shop; INSERT INTO t VALUES (1, 7, 'a', 'b'), (2, 8, 'c', 'd');
+        CREATE TABLE backup AS SELECT * FROM t; CREATE TABLE own AS SELECT * FROM t
+    """)
+    server = rig.catch_up()
+    assert server.sql("SELECT * FROM shop.backup") == [(1, 7, "all", None)]
+    assert server.sql("SELECT * FROM shop.own") == [(1, 7, "all", "b"), (2, 8, "all", "d")]
+    for effect in ("a mask applies to `ssn`", "only rows that pass `tenant = 7` are delivered"):
+        rig.relay.wait_for_log(f"shop.backup: {effect}, since CREATE TABLE")
+
+
+def test_a_replica_with_an_include_list_follows_gh_ost(lab):
+    rules = {"include_columns": {"shop.t": ["k", "name"]}, "rows": {"shop.t": "k > 0"}}
+    rig = Rig(lab, rules=rules, create=sql_of("CREATE TABLE t (k INT PRIMARY KEY, name TEXT, ssn TEXT)"))
+    rig.source.sql("""
+        USE shop; INSERT INTO t VALUES (1, 'a', 'classified');
+        CREATE TABLE _t_ghc (
+            id BIGINT UNSIGNED AUTO_INCREMENT PRIMARY KEY, last_update TIMESTAMP NOT NULL DEFAULT CURRENT_TIMESTAMP,
+            hint VARCHAR(64) NOT NULL UNIQUE, value VARCHAR(4096) NOT NULL
+        );
+        INSERT INTO _t_ghc (hint, value) VALUES ('state', 'GhostTableMigrated'), ('heartbeat', 'now');
+        CREATE TABLE _t_gho LIKE t; INSERT INTO _t_gho SELECT * FROM t;
+        CREATE TABLE _t_del (id INT AUTO_INCREMENT PRIMARY KEY); DROP TABLE _t_del;
+        RENAME TABLE t TO _t_del, _t_gho TO t; INSERT INTO _t_del VALUES (2, 'b', 'classified');
+        DROP TABLE _t_ghc, _t_del
+    """)
+    assert rig.catch_up().sql("SELECT * FROM shop.t") == [(1, "a", None)]
+    masking.assert_hidden(rig.proxy.traffic())
+
+
 def test_a_statement_in_the_backlog_waits_until_views_are_known(lab):
     source = lab.server()
     sql_of("CREATE TABLE t (email TEXT); CREATE VIEW v AS SELECT * FROM t")(source)
@@ -212,6 +248,7 @@ STOPS = {
     ),
     "unique": ("CREATE UNIQUE INDEX i ON users (card)", "masked values would collide"),
     "functional": ("CREATE UNIQUE INDEX i ON users ((LOWER(card)))", "masked values would collide"),
+    "generated": ("ALTER TABLE users ADD c CHAR(30) AS (LOWER(card)) VIRTUAL UNIQUE", "masked values would collide"),
     "view": (
         "CREATE VIEW v AS SELECT * FROM contacts; SET binlog_format = STATEMENT; UPDATE v SET email = 'classified'",
         "binlog_format=ROW",
@@ -219,6 +256,12 @@ STOPS = {
     "narrower": ("ALTER TABLE contacts MODIFY email VARCHAR(20)", "changes its hashes"),
     "foreign": ("CREATE TABLE c (e VARCHAR(80), FOREIGN KEY (e) REFERENCES users (email))", "give both the same mask"),
     "key": ("ALTER TABLE contacts MODIFY ssn CHAR(9) NOT NULL UNIQUE", "a replica needs it for a unique key"),
+    "required": ("ALTER TABLE contacts MODIFY ssn VARCHAR(30) NOT NULL", "a replica holds NULL there"),
+    "cascade": (
+        "CREATE TABLE p (ssn VARCHAR(30) PRIMARY KEY);"
+        "ALTER TABLE contacts ADD FOREIGN KEY (ssn) REFERENCES p (ssn) ON DELETE CASCADE",
+        "a replica needs it for its foreign key",
+    ),
     "dropped": ("ALTER TABLE visits DROP place; INSERT INTO visits VALUES (7, 1)", "masks names `place`"),
     "statement": ("SET binlog_format = STATEMENT; UPDATE contacts SET email = 'classified'", "binlog_format=ROW"),
     "minimal": (
@@ -241,7 +284,7 @@ def test_what_the_rules_cannot_cover_stops_a_replica_and_a_change_stream(lab, ca
     assert cause in error
     assert "binlog.000001:" in error
     stream = changes.run_tail("-c", rig.relay.config_file, *rig.source.binlogs())
-    assert (cause in stream.stderr.decode()) == (case != "key")
+    assert (cause in stream.stderr.decode()) == (case not in ("key", "required", "cascade"))
     masking.assert_hidden(rig.proxy.traffic() + stream.stdout + stream.stderr)
 
 

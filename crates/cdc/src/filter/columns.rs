@@ -274,33 +274,32 @@ impl ColumnRules {
             let matches =
                 |rule: &ColumnRule, keys: &[String]| keys.iter().any(|it| rule.list.matches(it));
             let applies = |it: &&ColumnRule| match it.action {
+                RuleAction::Include if is_gh_ost_log(table) || is_gh_ost_sentry(table) => false,
+                RuleAction::Mask(_) | RuleAction::Rows(..) if is_gh_ost_log(table) => false,
                 RuleAction::Include => matches(it, &own),
-                RuleAction::Rows(..) if is_gh_ost_log(table) => false,
                 _ => matches(it, &own) || matches(it, &later_keys),
             };
             rules.extend(self.rules.iter().filter(applies));
         }
+        let presumed_from = rules.len();
         // The log does not say which tables CREATE TABLE ... SELECT has read.
         if table.is_from_query {
-            let own = Vec::from_iter(
-                rules
-                    .iter()
-                    .filter(|it| it.names(&table.name))
-                    .map(|it| it.key()),
-            );
             let has = |name: &String| table.position_of(name).is_some();
+            let is_settled = |it: &ColumnRule| {
+                (rules.iter()).any(|&own| std::ptr::eq(own, it) || own.replaces(it, &table.name))
+            };
             let is_presumed = |it: &&ColumnRule| match it.action {
-                _ if own.contains(&it.key()) => false,
+                _ if is_settled(it) => false,
                 RuleAction::Include => false,
-                RuleAction::Exclude if own.contains(&INCLUDE_KEY) => false,
                 RuleAction::Exclude | RuleAction::Mask(_) => it.list.columns.iter().any(has),
                 RuleAction::Rows(..) => it.list.columns.iter().all(has),
             };
-            rules.extend(self.rules.iter().filter(is_presumed));
+            rules.extend(Vec::from_iter(self.rules.iter().filter(is_presumed)));
         }
         TableColumnRules {
             all: self,
             rules,
+            presumed_from,
             table,
             later,
         }
@@ -338,12 +337,32 @@ impl ColumnRule {
     fn names(&self, name: &TableName) -> bool {
         keys([name]).iter().any(|key| self.list.matches(key))
     }
+
+    /// Whether it is a rule of `copy`'s own, so that `other` need not be presumed for that. A
+    /// pattern that may cover `other`'s table as well says nothing about the copy in particular.
+    fn replaces(&self, other: &Self, copy: &TableName) -> bool {
+        let is_same_kind = self.key() == other.key()
+            || (self.includes() && matches!(other.action, RuleAction::Exclude));
+        let is_apart = || other.list.pattern.is_none() && !self.list.matches(&other.list.name);
+        is_same_kind && (keys([copy]).contains(&self.list.name) || (self.names(copy) && is_apart()))
+    }
 }
 
-/// gh-ost's changelog shares the rules of the table that it alters, but none of its rows.
+/// gh-ost's changelog is named after the table that it alters, but has none of its columns or rows.
 fn is_gh_ost_log(table: &TableSchema) -> bool {
-    let names = table.columns.iter().map(|it| &*it.name);
-    !base_tables(&table.name.table).is_empty() && names.eq(["id", "last_update", "hint", "value"])
+    is_new_shadow(table, "_ghc", &["id", "last_update", "hint", "value"])
+}
+
+/// The same holds for the empty table that blocks its cut-over.
+fn is_gh_ost_sentry(table: &TableSchema) -> bool {
+    is_new_shadow(table, "_del", &["id"])
+}
+
+fn is_new_shadow(table: &TableSchema, suffix: &str, columns: &[&str]) -> bool {
+    let name = &table.name.table;
+    name.ends_with(suffix)
+        && !base_tables(name).is_empty()
+        && table.columns.iter().map(|it| &it.name).eq(columns)
 }
 
 fn keys_of(table: &TableSchema) -> Vec<String> {
@@ -367,6 +386,8 @@ fn names_of(column: &ColumnSchema) -> impl Iterator<Item = &String> {
 pub struct TableColumnRules<'a> {
     pub(super) all: &'a ColumnRules,
     rules: Vec<&'a ColumnRule>,
+    /// The rules from here on are those of tables that CREATE TABLE ... SELECT may have read.
+    presumed_from: usize,
     pub(super) table: &'a TableSchema,
     later: &'a FutureSchema,
 }
@@ -398,8 +419,22 @@ impl TableColumnRules<'_> {
 
     /// The mask for any name that the column has had or will get.
     pub fn mask_of(&self, column: &ColumnSchema) -> Result<Option<&Mask>, String> {
+        let (own, presumed) = self.rules.split_at(self.presumed_from);
+        match self.mask_among(own, column)? {
+            None => self.mask_among(presumed, column).map_err(|cause| {
+                format!("{cause}, in a rule that names this copy from CREATE TABLE ... SELECT")
+            }),
+            mask => Ok(mask),
+        }
+    }
+
+    fn mask_among<'r>(
+        &self,
+        rules: &[&'r ColumnRule],
+        column: &ColumnSchema,
+    ) -> Result<Option<&'r Mask>, String> {
         let names = || names_of(column).chain(self.later.column_names(self.table, column));
-        let listed = self.rules.iter().flat_map(|rule| match &rule.action {
+        let listed = rules.iter().flat_map(|rule| match &rule.action {
             RuleAction::Mask(masks) => rule.list.columns.iter().zip(masks.as_slice()),
             _ => [].iter().zip(&[][..]),
         });

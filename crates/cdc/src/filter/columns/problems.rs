@@ -171,10 +171,33 @@ impl TableColumnRules<'_> {
         warnings
     }
 
-    /// Explains each excluded column that the lists, as written, would let through.
+    /// Explains each column, value and row that is hidden though the rules, as written, would let
+    /// it through.
     pub fn unlisted_exclusions(&self) -> impl Iterator<Item = String> {
         let hidden = self.table.columns.iter().filter(|it| !self.passes(it));
-        hidden.filter_map(|column| self.explain(column))
+        let presumed = self.rules[self.presumed_from..].iter();
+        (hidden.filter_map(|column| self.explain(column)))
+            .chain(presumed.filter_map(|rule| self.explain_presumed(rule)))
+    }
+
+    fn explain_presumed(&self, rule: &ColumnRule) -> Option<String> {
+        let effect = match &rule.action {
+            RuleAction::Rows(_, text) => format!("only rows that pass `{text}` are delivered"),
+            RuleAction::Mask(_) => {
+                let own = &self.rules[..self.presumed_from];
+                let listed = (rule.list.columns.iter()).filter_map(|it| find(self.table, it));
+                let masked = listed.filter(|it| self.mask_among(own, it) == Ok(None));
+                let names = Vec::from_iter(masked.map(|it| format!("`{}`", it.name)));
+                (!names.is_empty()).then(|| format!("a mask applies to {}", names.join(", ")))?
+            }
+            RuleAction::Include | RuleAction::Exclude => return None,
+        };
+        Some(format!(
+            "{effect}, since CREATE TABLE ... SELECT may have copied it from {}; to change that, \
+             name this table in `{}`",
+            rule.list.tables,
+            rule.key()
+        ))
     }
 
     fn explain(&self, column: &ColumnSchema) -> Option<String> {
@@ -191,7 +214,7 @@ impl TableColumnRules<'_> {
                 .then(|| format!("`{name}` is excluded, since it may be computed from an excluded column")),
             _ if self.table.is_from_query && !keys.iter().any(|it| rule.list.matches(it)) => Some(format!(
                 "`{name}` is excluded, since CREATE TABLE ... SELECT may have copied it from {}; \
-                 give this table a list of its own to receive it",
+                 give this table a list of its own, by name, to receive it",
                 rule.list.tables
             )),
             _ => None,

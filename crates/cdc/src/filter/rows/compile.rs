@@ -14,11 +14,11 @@ use super::predicate::Predicate;
 use super::{ColumnAction, RowRules};
 use crate::change::layout::declared;
 use crate::filter::columns::{ColumnRules, TableColumnRules};
-use crate::schema::table::{DefaultValue, Presence, TableSchema};
+use crate::schema::table::{ColumnSchema, DefaultValue, Presence, TableSchema};
 use crate::schema::{SchemaHistory, storage_of};
 use crate::snapshot::parents_of;
 use crate::sql::condition::{ColumnTest, Condition};
-use crate::sql::definition::IndexKind;
+use crate::sql::definition::{ForeignKey, IndexKind, ReferentialAction};
 
 /// Who gets the rows.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -108,13 +108,13 @@ fn actions(
                 "`{name}` is excluded, but a replica needs it for a unique key; give it the mask `hash` instead"
             ));
         }
+        let mask = rules.mask_of(column)?.filter(|_| passes);
+        if is_omitted || (mask == Some(&Mask::Null) && consumer == RowsConsumer::Replica) {
+            check_lost_reference(table, index, is_omitted)?;
+        }
         Ok(ColumnAction {
             name: name.clone(),
-            mask: rules
-                .mask_of(column)?
-                .filter(|_| passes)
-                .map(compile)
-                .transpose()?,
+            mask: mask.map(compile).transpose()?,
             is_omitted,
             is_required: passes && !column.generated,
         })
@@ -122,18 +122,36 @@ fn actions(
     encodings.iter().enumerate().map(action).collect()
 }
 
+fn defaults_to_null(column: &ColumnSchema) -> bool {
+    column.nullable && matches!(column.default, None | Some(DefaultValue::Null))
+}
+
+/// Fails if a replica's foreign key needs a column that the replica gets as NULL or as its default.
+fn check_lost_reference(table: &TableSchema, index: usize, is_omitted: bool) -> Result<(), String> {
+    let column = &table.columns[index];
+    let is_needed = |key: &&ForeignKey| {
+        (key.columns.iter()).any(|it| table.position_of(it) == Some(index))
+            && (key.on_delete == ReferentialAction::Cascade
+                || (is_omitted && !defaults_to_null(column)))
+    };
+    table.foreign_keys.iter().find(is_needed).map_or(Ok(()), |key| {
+        Err(format!(
+            "`{}` is hidden, but a replica needs it for its foreign key to {}; give both ends the mask `hash` instead",
+            column.name, key.parent_table
+        ))
+    })
+}
+
 /// Whether rows would collide if each had the column's default.
 fn is_needed_by_key(table: &TableSchema, index: usize) -> bool {
     let column = &table.columns[index];
-    let defaults_to_null =
-        column.nullable && matches!(column.default, None | Some(DefaultValue::Null));
     let mut parts = table
         .indexes
         .iter()
         .filter(|it| it.kind == IndexKind::Unique)
         .flat_map(|it| &it.parts);
     table.primary_key.contains(&index)
-        || ((column.generated || !defaults_to_null)
+        || ((column.generated || !defaults_to_null(column))
             && parts.any(|it| {
                 it.columns()
                     .any(|name| table.position_of(name) == Some(index))
@@ -238,6 +256,19 @@ impl TableColumnRules<'_> {
         )
     }
 
+    /// A replica holds NULL in these columns of the `earlier` table.
+    fn check_nulls_stay(&self, earlier: &TableColumnRules<'_>) -> Result<(), String> {
+        let nulls = (earlier.table.columns.iter())
+            .filter(|it| !earlier.passes(it) && defaults_to_null(it) && !it.generated);
+        let mut now = nulls.filter_map(|it| Some(&self.table.columns[self.position_of(&it.name)?]));
+        now.find(|it| !it.nullable).map_or(Ok(()), |column| {
+            Err(format!(
+                "`{}` is NOT NULL, but it is excluded, so a replica holds NULL there; seed the replica again from after this statement",
+                column.name
+            ))
+        })
+    }
+
     /// Copies hold the hashes of the `earlier` table, and later changes must find them.
     fn check_hashes_stay(&self, earlier: &TableColumnRules<'_>) -> Result<(), String> {
         for (was, column) in earlier.table.columns.iter().enumerate() {
@@ -281,7 +312,12 @@ pub fn check_ddl(
             actions(&of_table, &encodings, consumer)?;
         }
         if let Some(earlier) = schemas.table_at(at, name) {
-            of_table.check_hashes_stay(&rules.of(&earlier, &schemas.future_of(at, name)))?;
+            let later = schemas.future_of(at, name);
+            let earlier = rules.of(&earlier, &later);
+            of_table.check_hashes_stay(&earlier)?;
+            if consumer == RowsConsumer::Replica {
+                of_table.check_nulls_stay(&earlier)?;
+            }
         }
         of_table.check_foreign_keys(schemas, after)
     };

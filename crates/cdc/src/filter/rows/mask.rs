@@ -197,10 +197,14 @@ impl CellMask {
             .iter()
             .filter(|it| matches!(it.kind, IndexKind::Primary | IndexKind::Unique));
         let parts = unique.flat_map(|it| &it.parts);
-        let own = parts.filter(|it| {
-            it.columns()
-                .any(|name| table.position_of(name) == Some(index))
-        });
+        let is_it = |name: &str| table.position_of(name) == Some(index);
+        // A copy may compute a generated column again, from the masked value.
+        let is_computed_from_it = |name: &str| {
+            let column = table.position_of(name).map(|it| &table.columns[it]);
+            (column.and_then(|it| table.inputs_of(it)))
+                .is_some_and(|it| it.iter().any(|it| is_it(it)))
+        };
+        let own = parts.filter(|it| it.columns().any(|it| is_it(it) || is_computed_from_it(it)));
         let prefixes = own
             .map(|it| it.prefix)
             .chain(table.primary_key.contains(&index).then_some(None));
