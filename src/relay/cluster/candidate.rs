@@ -177,11 +177,10 @@ impl Candidate {
         Ok(true)
     }
 
-    /// Lets `edit` change one cursor, or all, of a term that still waits for its log. The others
+    /// Lets `edit` change cursors of a term that still waits for its log. The others
     /// stay as the last leader shared them, and so do all if `edit` fails.
     pub(super) fn edit_inherited<T>(
         &mut self,
-        cursor: Option<&str>,
         edit: impl FnOnce() -> Result<T, String>,
     ) -> Result<T, ClusterError> {
         let waiting = self.term.as_mut().filter(|it| !it.has_begun);
@@ -197,8 +196,9 @@ impl Candidate {
             state.apply_to_leader(&self.subscription)?;
             writer.adopt(state);
         }
+        let unedited = SharedState::of(&self.subscription, &writer.state())?;
         let outcome = edit()?;
-        writer.write_only(cursor)?;
+        writer.write_edits(Some(&unedited))?;
         *inherited = writer.state();
         Ok(outcome)
     }

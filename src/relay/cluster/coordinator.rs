@@ -13,7 +13,6 @@ use super::schemas::SchemaWriter;
 use super::session::Session;
 use super::state::{Located, locate};
 use super::{ClusterError, ClusterSettings, ClusterView, nodes};
-use crate::feed::canal_cursor;
 use crate::relay::admin::AdminHandle;
 use crate::relay::{CommandOutput, CursorAction, SnapshotAction};
 use crate::server::RelayState;
@@ -367,8 +366,7 @@ impl Coordinator {
                     );
                 }
                 let run = || self.admin.command(|it| it.run_cursor_command(&command));
-                let output =
-                    candidate.edit_inherited(command.client.map(canal_cursor).as_deref(), run);
+                let output = candidate.edit_inherited(run);
                 candidate.begin_term(session)?;
                 self.admin.with_supervisor(|it| it.start_sinks());
                 output?

@@ -109,10 +109,13 @@ impl SharedState {
         Ok(state)
     }
 
-    /// Takes every cursor but `except` from `last`.
-    pub(super) fn restore_cursors(&mut self, last: &Self, except: &str) {
-        let others = last.cursors.iter().filter(|it| it.0 != except);
-        (self.cursors).extend(others.map(|(name, it)| (name.clone(), it.clone())));
+    /// Takes from `last` the cursors that are still as in `unedited`.
+    pub(super) fn restore_cursors(&mut self, last: &Self, unedited: &Self) {
+        for (name, cursor) in &last.cursors {
+            if self.cursors.get(name) == unedited.cursors.get(name) {
+                self.cursors.insert(name.clone(), cursor.clone());
+            }
+        }
         let all = std::mem::take(&mut self.checkpoints).into_iter();
         let all = BTreeMap::from_iter(all.chain(last.checkpoints.iter().cloned()));
         self.checkpoints = all.into_iter().collect();

@@ -80,11 +80,11 @@ impl StateWriter {
 
     /// Does nothing if nothing has changed. Blocks.
     pub(super) fn write(&self) -> Result<(), ClusterError> {
-        self.write_only(None)
+        self.write_edits(None)
     }
 
-    /// The same, but given a `cursor`, the others stay as they were last written.
-    pub(super) fn write_only(&self, cursor: Option<&str>) -> Result<(), ClusterError> {
+    /// The same, but the cursors that are still as in `unedited` stay as they were last written.
+    pub(super) fn write_edits(&self, unedited: Option<&SharedState>) -> Result<(), ClusterError> {
         let mut written = lock(&self.written);
         let set = self.relay_state.upgrade().map(|it| it.subscription_set());
         let subscription = set
@@ -94,8 +94,8 @@ impl StateWriter {
             return Ok(());
         };
         let mut state = SharedState::of(subscription, &written.0)?;
-        if let Some(name) = cursor {
-            state.restore_cursors(&written.0, name);
+        if let Some(unedited) = unedited {
+            state.restore_cursors(&written.0, unedited);
         }
         if state != written.0 {
             let path = nodes::child(nodes::SUBSCRIPTIONS, &self.subscription);
