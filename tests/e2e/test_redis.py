@@ -220,6 +220,29 @@ def test_a_relay_that_loses_its_files_in_a_snapshot_copies_again(lab, redis):
     wait_until_equal(redis, source)
 
 
+def test_a_restart_with_part_of_a_snapshot_is_reported(lab, redis):
+    copy = {**snapshots.INITIAL, "sink": sink_to(redis, set=ROWS)}
+    source = snapshots.shop(lab, 3000)
+    relay = lab.relay(source, {"cache": copy}, start="latest", snapshot_rows_per_second=100)
+    until(redis.contents, "the first rows")
+    redis.client.save()
+    redis.kill()
+    redis.start()
+    relay.wait_for_log("may lack copied rows; run `binrelay snapshot` again")
+
+
+def test_a_table_without_a_key_deletes_keys_before_its_copy(lab, redis):
+    source = snapshots.shop(lab, 3000)
+    source.sql("CREATE TABLE shop.z_tags (id INT); INSERT INTO shop.z_tags VALUES (1)")
+    redis.client.set("tags:1", "[]")
+    copy = {**snapshots.INITIAL, "sink": sink_to(redis, set=ROWS, delete={"shop.z_tags": "tags:{id}"})}
+    lab.relay(source, {"cache": copy}, start="latest", snapshot_rows_per_second=20)
+    until(lambda: redis.contents("t:*"), "the first rows")
+    assert redis.contents("tags:*")
+    source.sql("DELETE FROM shop.z_tags")
+    until(lambda: not redis.contents("tags:*"), "the key to be deleted")
+
+
 def test_values_expiry_and_minimal_row_images(lab, redis):
     source = shop(
         lab,

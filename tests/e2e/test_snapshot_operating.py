@@ -35,6 +35,24 @@ def test_one_command_makes_and_keeps_a_mirror(lab):
     assert target.sql("SHOW DATABASES LIKE 'other'") == []
 
 
+def test_a_first_snapshot_that_cannot_start_is_cancelled_without_a_trace(lab):
+    source, target = lab.server(), lab.server()
+    mirror = {"copy": {"include": r"shop\..*", "sink": {"type": "sql", "url": writer(target).url, "mirror": True}}}
+    relay = start(lab, source, mirror, snapshot_url=Endpoint(source.port, "nobody", "wrong").url)
+    relay.wait_for_log("sink copy: delivering")
+    source.sql("CREATE DATABASE shop; CREATE TABLE shop.t (id INT PRIMARY KEY)")
+    assert_mirrored(relay, source, target)
+    command(relay, "snapshot", "copy", "shop.t", "--no-wait")
+    relay.wait_for_log("cannot start a snapshot")
+    source.sql("INSERT INTO shop.t VALUES (1)")
+    assert_mirrored(relay, source, target)
+    command(relay, "snapshot", "copy", "--cancel")
+    relay.stop()
+    relay.start()
+    source.sql("INSERT INTO shop.t VALUES (2)")
+    assert_mirrored(relay, source, target)
+
+
 @matrix(["8.4"], version=VERSIONS)
 def test_a_mirror_creates_databases_tables_views_and_routines(lab, version):
     source, target = shop(lab, 10, version), lab.server(version)

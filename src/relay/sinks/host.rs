@@ -205,8 +205,11 @@ impl SinkLog for Host {
     ) -> LocalFuture<'_, Result<Checkpoint, SinkError>> {
         let log = self.batch_cache.log();
         Box::pin(async move {
+            let queue = self.cursor.snapshots();
+            // With an unused queue, the mark would later look like a lost snapshot of every table.
+            let has_begun = !queue.is_unused() || queue.is_full_snapshot_pending();
             Ok(Checkpoint {
-                is_copying: self.cursor.snapshots().is_copying(token),
+                is_copying: has_begun && queue.is_copying(token),
                 ..read_log(log, move |it| it.checkpoint(token, has_gtids)).await?
             })
         })

@@ -192,12 +192,18 @@ impl RedisSink {
             if !(has_restarted || self.is_new) || self.cursor.has_override() {
                 continue;
             }
-            let place = checkpoint.to_string();
+            let (place, was_copying) = (checkpoint.to_string(), checkpoint.is_copying);
             let (token, is_overridden) = self.cursor.resume_from(checkpoint).await?;
             if is_overridden {
                 return Err(SinkError::Transient(format!(
                     "the log no longer has Redis's position, {place}, so the sink starts with a snapshot"
                 )));
+            }
+            if has_restarted && was_copying {
+                self.reporter.warn(
+                    "Redis has restarted with the data that it had during a snapshot, and may lack \
+                     copied rows; run `binrelay snapshot` again",
+                );
             }
             // A checkpoint is the start of its transaction, which may take many batches.
             let is_later = |it: ResumeToken| {
@@ -252,6 +258,8 @@ impl Sink for RedisSink {
             rows_only: true,
             no_markers: true,
             snapshot_events: true,
+            // The copy would not name the keys of rows that were deleted before it.
+            keyless_changes: true,
             ..ConsumerNeeds::default()
         }
     }
