@@ -19,7 +19,7 @@ pub struct Consumed {
 impl EventRewriter {
     /// After [`Self::begin_batch`], decides the tables that another client has indexed in this
     /// batch, and that this one has looked up in an earlier one. `next` is the event that comes next.
-    #[inline]
+    #[inline(never)]
     pub fn repeat_lookups(
         &mut self,
         (batch, next): (&Batch, &BatchEntry),
@@ -64,7 +64,7 @@ impl EventRewriter {
     ///
     /// `lacks_all` says whether the client wants every transaction of the batch. If not, only the
     /// first is sent.
-    #[inline]
+    #[inline(never)]
     pub fn emptied_transactions(
         &mut self,
         (batch, entries): (&Batch, &[BatchEntry]),
