@@ -1,12 +1,15 @@
 """Holds random `rows` conditions against the server's own WHERE."""
 
+import contextlib
 import copy
 import gzip
+import itertools
 import os
 import random
+import signal
 
 from e2e import changes, masking
-from harness import collations, events
+from harness import collations, events, monitoring
 from harness.matrix import matrix
 from harness.programs import VERSIONS
 from harness.wait import until
@@ -171,6 +174,61 @@ def test_a_client_is_sent_the_same_events_when_it_shares_the_row_index(lab, vers
         differing = [it for name, it in subscriptions.items() if events.dump(relay.endpoint(name)) != alone[name]]
     assert not differing
     assert len({sum(len(it.raw) for it in sent) for sent in alone.values()}) > 40
+
+
+def tenant_writes(dice, first_id, count):
+    """Small transactions on the tables a, b and c, of which some rows move between the tenants."""
+    for number in range(first_id, first_id + count):
+        one, other = dice.choices("abc", k=2)
+        row = f"({number}, {dice.randrange(40)}, {dice.randrange(40)}, REPEAT('x', {dice.randrange(900)}))"
+        yield f"""
+            USE {dice.choice(["d", "d", "mysql"])}; BEGIN; INSERT INTO d.{one} (id, tenant, n, pad) VALUES {row};
+            {"SAVEPOINT s;" if number % 50 == 0 else ""}
+            UPDATE d.{other} SET tenant = {dice.randrange(40)} WHERE id = {dice.randrange(number + 1)}; COMMIT"""
+
+
+@matrix(["8.4", "mariadb"], version=VERSIONS)
+def test_tenants_that_share_batches_follow_ddl(lab, version):
+    source, dice = lab.server(version), random.Random(1)
+    source.set_global(**{"binlog_annotate_row_events" if source.is_mariadb else "binlog_rows_query_log_events": 0})
+    source.sql("CREATE DATABASE d; CREATE TABLE d.a (id INT PRIMARY KEY, tenant INT, n INT, pad TEXT)")
+    source.sql("CREATE TABLE d.b LIKE d.a; CREATE TABLE d.c (id INT PRIMARY KEY, tenant INT, n INT, pad TEXT)")
+    tenants = {f"t{it}": {"include": r"d\..*", "rows": {r"d\..*": f"tenant = {it}"}} for it in range(3)}
+    tenants["t1"]["exclude"] = r"d\.c"
+    relay = lab.idle_relay({"threads": 1, "source": {"main": {"url": source.login.url}}, "subscription": tenants})
+    relay.config["source"]["main"]["start"] = "earliest"
+    relay.start()
+    relay.wait_for(source)
+    replica = lab.replica(relay.endpoint("t0"), version, parallel=True)
+    # The first two change where the condition's column is, but not the table map.
+    changes_of_layout = [
+        "ALTER TABLE d.a MODIFY tenant INT AFTER n",
+        "RENAME TABLE d.a TO d.old, d.b TO d.a, d.old TO d.b",
+        "ALTER TABLE d.c ADD added BIGINT FIRST",
+    ]
+    with contextlib.ExitStack() as stack:
+        dumps = {it: stack.enter_context(events.Dump(relay.endpoint(it), server_id=99)) for it in tenants}
+        for step, ddl in enumerate(changes_of_layout):
+            # A backlog arrives in batches of many transactions.
+            os.kill(relay.process.pid, signal.SIGSTOP)
+            try:
+                before, after = tenant_writes(dice, step * 800, 500), tenant_writes(dice, step * 800 + 500, 300)
+                source.sql(";".join([*before, ddl, *after]))
+            finally:
+                os.kill(relay.process.pid, signal.SIGCONT)
+            replica.wait_for(source)
+        end = source.position().offset
+        shared = {
+            name: events.stored(itertools.takewhile(lambda it: it.log_pos != end, dump)) for name, dump in dumps.items()
+        }
+    for table in "abc":
+        assert replica.server.sql(f"SELECT * FROM d.{table}") == source.sql(f"SELECT * FROM d.{table} WHERE tenant = 0")
+    sent = 'binrelay_subscription_transactions_total{source="main",subscription="t0"}'
+    until(lambda: monitoring.metrics(relay)[sent] == 2 * (4 + 3 * 801), "each transaction to be counted once")
+    replica.control("STOP REPLICA")
+    until(lambda: not any(v for k, v in monitoring.metrics(relay).items() if "_clients{" in k), "the clients to leave")
+    for name, received in shared.items():
+        assert events.stored(events.dump(relay.endpoint(name)))[:-1] == received
 
 
 @matrix(["8.4"], version=VERSIONS)
