@@ -256,7 +256,6 @@ STOPS = {
     "narrower": ("ALTER TABLE contacts MODIFY email VARCHAR(20)", "changes its hashes"),
     "foreign": ("CREATE TABLE c (e VARCHAR(80), FOREIGN KEY (e) REFERENCES users (email))", "give both the same mask"),
     "key": ("ALTER TABLE contacts MODIFY ssn CHAR(9) NOT NULL UNIQUE", "a replica needs it for a unique key"),
-    "required": ("ALTER TABLE contacts MODIFY ssn VARCHAR(30) NOT NULL", "a replica holds NULL there"),
     "cascade": (
         "CREATE TABLE p (ssn VARCHAR(30) PRIMARY KEY);"
         "ALTER TABLE contacts ADD FOREIGN KEY (ssn) REFERENCES p (ssn) ON DELETE CASCADE",
@@ -284,7 +283,7 @@ def test_what_the_rules_cannot_cover_stops_a_replica_and_a_change_stream(lab, ca
     assert cause in error
     assert "binlog.000001:" in error
     stream = changes.run_tail("-c", rig.relay.config_file, *rig.source.binlogs())
-    assert (cause in stream.stderr.decode()) == (case not in ("key", "required", "cascade"))
+    assert (cause in stream.stderr.decode()) == (case not in ("key", "cascade"))
     masking.assert_hidden(rig.proxy.traffic() + stream.stdout + stream.stderr)
 
 

@@ -241,14 +241,14 @@ impl EventRewriter {
             }
             kind if kind.is_statement_context() => self.transaction.statement.held.push(event)?,
             EventType::DELETE_FILE => self.drop_statement(batch, entry, sink)?,
-            EventType::INCIDENT => {
+            EventType::INCIDENT | EventType::VIEW_CHANGE => {
                 // Outside a transaction, whatever is still held back belongs to one that was dropped.
                 if !entry.txn_flags.is_outside() {
                     self.open(sink);
                 }
                 self.output.original(batch, entry, sink);
             }
-            kind if kind.is_gtid() || kind.is_file_event() || kind == EventType::VIEW_CHANGE => {
+            kind if kind.is_gtid() || kind.is_file_event() => {
                 self.output.original(batch, entry, sink);
             }
             // Its contents could be of any table.

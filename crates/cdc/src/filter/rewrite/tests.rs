@@ -8,6 +8,7 @@ use binlog::scan::EventScanner;
 use bytes::Bytes;
 
 use super::*;
+use crate::filter::columns::ColumnRules;
 use crate::filter::{Matcher, TableFilter, TableRules};
 use crate::fuzzing::tests::{files, times_reached};
 use crate::fuzzing::{FastPath, rewritten};
@@ -79,4 +80,47 @@ fn an_incident_does_not_release_the_start_of_a_dropped_transaction() {
     let sent = rewritten([batch], matcher, RewriteOptions::default(), false).bytes;
     assert!(sent.ends_with(&event));
     assert_eq!(memchr::memmem::find(&sent, b"XA START"), None);
+}
+
+impl EventSink for Vec<u8> {
+    fn original(&mut self, batch: &Batch, entry: &BatchEntry) {
+        self.copy(batch.event(entry).bytes());
+    }
+
+    fn copy(&mut self, event: &[u8]) {
+        self.extend_from_slice(event);
+    }
+}
+
+#[test]
+fn a_view_change_follows_its_begin_under_row_conditions() {
+    let header = EventHeader::without_position(1, true);
+    let mut events = [const { Vec::new() }; 3];
+    header.query(&mut events[0], b"", b"BEGIN");
+    header.event(&mut events[1], EventType::VIEW_CHANGE, 0, |body| {
+        body.extend([0; 52])
+    });
+    header.query(&mut events[2], b"", b"COMMIT");
+    let format = crate::sample::SampleSource::new(1)
+        .unwrap()
+        .format()
+        .clone();
+    let log = Bytes::from(events.concat());
+    let batch = EventScanner::new(format.into(), 0).scan(&log).unwrap();
+
+    let mut rules = ColumnRules::default();
+    rules.add_condition("d.t", "id = 1").unwrap();
+    let rules = ReplicaColumnRules::new(rules, &Default::default(), &Default::default());
+    let tables = TableFilter::compile(&[TableRules::default()]).unwrap();
+    let mut filter = SubscriptionFilter {
+        matcher: &mut Matcher::new(Arc::new(tables)),
+        subscription: 0,
+        columns: Some(&mut ColumnFilter::new(rules.unwrap(), None)),
+    };
+    let (mut rewriter, mut sent) = (EventRewriter::default(), Vec::new());
+    rewriter.begin_batch(&batch);
+    for entry in batch.entries() {
+        (rewriter.event(&batch, entry, &mut filter, &mut sent)).unwrap();
+    }
+    assert_eq!(sent, log);
 }

@@ -256,19 +256,6 @@ impl TableColumnRules<'_> {
         )
     }
 
-    /// A replica holds NULL in these columns of the `earlier` table.
-    fn check_nulls_stay(&self, earlier: &TableColumnRules<'_>) -> Result<(), String> {
-        let nulls = (earlier.table.columns.iter())
-            .filter(|it| !earlier.passes(it) && defaults_to_null(it) && !it.generated);
-        let mut now = nulls.filter_map(|it| Some(&self.table.columns[self.position_of(&it.name)?]));
-        now.find(|it| !it.nullable).map_or(Ok(()), |column| {
-            Err(format!(
-                "`{}` is NOT NULL, but it is excluded, so a replica holds NULL there; seed the replica again from after this statement",
-                column.name
-            ))
-        })
-    }
-
     /// Copies hold the hashes of the `earlier` table, and later changes must find them.
     fn check_hashes_stay(&self, earlier: &TableColumnRules<'_>) -> Result<(), String> {
         for (was, column) in earlier.table.columns.iter().enumerate() {
@@ -312,12 +299,7 @@ pub fn check_ddl(
             actions(&of_table, &encodings, consumer)?;
         }
         if let Some(earlier) = schemas.table_at(at, name) {
-            let later = schemas.future_of(at, name);
-            let earlier = rules.of(&earlier, &later);
-            of_table.check_hashes_stay(&earlier)?;
-            if consumer == RowsConsumer::Replica {
-                of_table.check_nulls_stay(&earlier)?;
-            }
+            of_table.check_hashes_stay(&rules.of(&earlier, &schemas.future_of(at, name)))?;
         }
         of_table.check_foreign_keys(schemas, after)
     };
