@@ -68,7 +68,8 @@ def _compare(load: str, relay: Relay, rounds: int) -> list[Comparison]:
         baseline, whole_len = cost("tables")
         for name, comparison in single.items():
             cpu, received = cost(name)
-            if (received == whole_len) != (name == "elsewhere"):
+            # Under conditions, the source's few empty transactions get shorter.
+            if (abs(received - whole_len) < 1000) != (name == "elsewhere"):
                 raise RuntimeError(f"subscription {name} was sent {received} bytes, and an unmasked one {whole_len}")
             comparison.add(cpu, baseline)
         tenants.add(cost(*(f"tenant{it}" for it in range(TENANTS)))[0], cost(TYPICAL_TENANT)[0])

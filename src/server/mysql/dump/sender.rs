@@ -93,8 +93,9 @@ impl BinlogSender<'_, '_> {
             }
             if work_len >= WORK_LEN_MAX {
                 work_len = 0;
-                // The next client then fills the same buffer, which is still in the CPU cache.
-                let lends_buffer = self.stream.packets.fills_a_write();
+                // Its buffer would take several turns to fill, and drop out of the CPU cache.
+                let lends_buffer =
+                    self.session.has_emptied() && self.stream.packets.fills_a_write();
                 if lends_buffer {
                     self.flush().await?;
                     self.stream.packets.release_pooled_buffer();
@@ -127,7 +128,7 @@ impl BinlogSender<'_, '_> {
         let (batch, entries, mut done) = (&range.batch, range.entries(), 0);
         let start = batch.start_of(&entries[0]);
         // Framing a whole batch does not pay for a client that is sent little of it.
-        if !self.session.take_has_emptied() {
+        if !self.session.has_emptied() {
             self.stream.packets.begin_range(batch, &entries[0]);
         }
         let need = loop {

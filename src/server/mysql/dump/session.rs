@@ -284,9 +284,10 @@ impl DumpSession {
         std::mem::take(&mut self.transactions)
     }
 
-    /// Whether the row index has ruled out whole transactions since the last call.
-    pub(super) fn take_has_emptied(&mut self) -> bool {
-        std::mem::take(&mut self.has_emptied)
+    /// Whether the row index ruled out whole transactions among the latest events. Such a client is
+    /// sent little of the log.
+    pub(super) fn has_emptied(&self) -> bool {
+        self.has_emptied
     }
 
     /// Where a new filter takes effect when the driver is at `position`, and how much the client

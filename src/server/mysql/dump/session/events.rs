@@ -73,6 +73,7 @@ impl DumpSession {
             uses_earlier && filter.matcher.filter().is_unfiltered(0) && filter.columns.is_none();
         let rewrites = self.filter.rewrites && !was_unfiltered;
         let sends_everything = !self.filter.rewrites && self.skipper.is_none();
+        self.has_emptied = false;
         self.rewriter.begin_batch(batch);
         (self.rewriter).repeat_lookups((batch, &entries[*done]), filter);
         let mut need = Need::MoreEvents;
