@@ -12,7 +12,8 @@ use binlog::table::{RowsHeader, TableName};
 use foldhash::HashMap;
 
 use super::RewriteError;
-use super::row_index::{Candidates, MapId, RowIndexCache};
+use super::candidates::Candidates;
+use super::row_index::{MapId, RowIndexCache};
 use crate::change::rules::ChangeRules;
 use crate::change::tables::{
     LayoutStatus, MappedTables, awaits_table_list, has_column_rules, may_be_view,

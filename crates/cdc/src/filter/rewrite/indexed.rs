@@ -107,9 +107,10 @@ impl EventRewriter {
     pub(super) fn skip_statements(&self, batch: &Batch, entries: &[BatchEntry]) -> usize {
         let mut count = 0;
         while self.transaction.statement.is_clear()
-            && let Some((_, rows, _)) = simple_statement(&entries[count..])
+            && let Some((_, rows, table)) = simple_statement(&entries[count..])
             && batch.end_of(rows) <= self.verdicts_end
-            && !self.candidates.may_pass(batch, rows)
+            && (self.verdicts[table] == Some(TableVerdict::Excluded)
+                || !self.candidates.may_pass(batch, rows))
         {
             count += 2;
         }

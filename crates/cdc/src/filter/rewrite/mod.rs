@@ -3,6 +3,7 @@
 //! Every transaction keeps its GTID, even if it becomes empty. The same transaction and filter
 //! always give the same events, because replicas resume by counting them.
 
+mod candidates;
 mod columns;
 mod emptied;
 mod indexed;
@@ -23,12 +24,12 @@ use binlog::batch::{Batch, BatchEntry};
 use binlog::build::EventHeader;
 use binlog::event::{EventType, flag};
 use binlog::gtid_event::MariaGtidEvent;
+use candidates::Candidates;
 pub use columns::{ColumnFilter, ReplicaColumnRules};
 pub use indexed::Consumed;
 pub use output::EventSink;
 use output::{HeldEvents, TxnOutput};
 pub use payload::{FilteredPayload, repack};
-use row_index::Candidates;
 pub use row_index::RowIndexCache;
 
 use super::MatchError;
