@@ -60,6 +60,8 @@ def stalled_readers(source, relay):
     first_commit = next(index for index, event in enumerate(stored) if event.type == events.Type.XID)
     expected = stored[first_commit + 1 :]
     with replica_dump(relay) as first, replica_dump(relay) as second:
+        # Both must have started, or the third finds nobody behind it.
+        assert not any(next(iter(it)).is_stored for it in (first, second))
         with replica_dump(relay, Position(FIRST_POSITION.file, stored[first_commit].log_pos)) as third:
             assert events.take_stored(third, len(expected)) == expected
         yield first, second
