@@ -266,6 +266,8 @@ class TestLookups(Fixtures):
         source = catalogue(lab, options={"binlog-row-image": "MINIMAL"})
         lab.relay(source, search(target))
         assert_documents(target, joined(source))
+        source.sql("UPDATE shop.products SET id = 900 WHERE id = 10")
+        assert_documents(target, joined(source))
         with random_load(source):
             wait_for_changes(target, 5)
         assert_documents(target, joined(source))

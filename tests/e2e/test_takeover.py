@@ -141,7 +141,8 @@ def test_no_consumer_lacks_a_change_and_none_is_applied_twice(lab, servers, coun
         documents = lambda: sorted(tuple(it.values()) for it in search.documents(f"{name}-sbtest1").values())  # noqa: E731
         until(lambda: documents() == expected["sbtest1"], "the index to equal the table")
 
-        until(lambda: counts_in(printed) == set(range(1, last + 1)), "every count at the Canal client")
+        until(lambda: last in counts_in(printed), "the last count at the Canal client")
+        assert counts_in(printed) == set(range(1, last + 1))
         check_topics(kafka, name, expected)
 
 

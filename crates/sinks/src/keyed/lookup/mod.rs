@@ -142,9 +142,11 @@ impl<S: KeyedStore> KeyedSink<S> {
                 Ok(cells) => cells,
             };
             for (row, more) in page.iter_mut().zip(cells) {
-                if let RowEdit::Whole(cells) | RowEdit::Partial(cells) = &mut row.edit {
-                    cells.extend(more);
-                }
+                // A stored document that moves to another key has these fields already.
+                row.edit = match std::mem::replace(&mut row.edit, RowEdit::Delete) {
+                    RowEdit::Delete => RowEdit::Delete,
+                    edit => edit.then(RowEdit::Partial(more)),
+                };
             }
             refused.extend(
                 self.store
