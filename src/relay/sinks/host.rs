@@ -206,7 +206,7 @@ impl SinkLog for Host {
         let log = self.batch_cache.log();
         Box::pin(async move {
             let queue = self.cursor.snapshots();
-            // With an unused queue, the mark would later look like a lost snapshot of every table.
+            // `resume_target` takes `is_copying` with an unused queue for a lost data directory.
             let has_begun = !queue.is_unused() || queue.is_full_snapshot_pending();
             Ok(Checkpoint {
                 is_copying: has_begun && queue.is_copying(token),

@@ -338,8 +338,8 @@ impl ColumnRule {
         keys([name]).iter().any(|key| self.list.matches(key))
     }
 
-    /// Whether it is a rule of `copy`'s own, so that `other` need not be presumed for that. A
-    /// pattern that may cover `other`'s table as well says nothing about the copy in particular.
+    /// Whether it overrides `other` for the table `copy`, which CREATE TABLE ... SELECT has made.
+    /// A pattern does not if it may also match `other`'s table.
     fn replaces(&self, other: &Self, copy: &TableName) -> bool {
         let is_same_kind = self.key() == other.key()
             || (self.includes() && matches!(other.action, RuleAction::Exclude));

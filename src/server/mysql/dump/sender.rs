@@ -93,7 +93,8 @@ impl BinlogSender<'_, '_> {
             }
             if work_len >= WORK_LEN_MAX {
                 work_len = 0;
-                // Its buffer would take several turns to fill, and drop out of the CPU cache.
+                // A client that is sent little would keep its buffer across many yields. Returning
+                // it lets the next client reuse it while it is still in the CPU cache.
                 let lends_buffer =
                     self.session.has_emptied() && self.stream.packets.fills_a_write();
                 if lends_buffer {
