@@ -205,22 +205,37 @@ def test_a_pattern_does_not_end_the_rules_that_a_copy_is_presumed_to_have(lab):
         rig.relay.wait_for_log(f"shop.backup: {effect}, since CREATE TABLE")
 
 
-def test_a_replica_with_an_include_list_follows_gh_ost(lab):
-    rules = {"include_columns": {"shop.t": ["k", "name"]}, "rows": {"shop.t": "k > 0"}}
-    rig = Rig(lab, rules=rules, create=sql_of("CREATE TABLE t (k INT PRIMARY KEY, name TEXT, ssn TEXT)"))
+@pytest.mark.parametrize(
+    "rules",
+    [
+        {"include_columns": {"shop.t": ["k", "name"]}, "rows": {"shop.t": "name = 'a'"}},
+        {"masks": {"shop.t": {"k": "hash", "ssn": "null"}}, "mask_key": "a secret"},
+    ],
+    ids=["list", "masks"],
+)
+def test_a_replica_with_column_rules_follows_gh_ost(lab, rules):
+    rig = Rig(lab, rules=rules, create=sql_of("CREATE TABLE t (k VARCHAR(40) PRIMARY KEY, name TEXT, ssn TEXT)"))
     rig.source.sql("""
-        USE shop; INSERT INTO t VALUES (1, 'a', 'classified');
+        USE shop; INSERT INTO t VALUES ('1', 'a', 'classified'), ('classified', 'b', NULL);
         CREATE TABLE _t_ghc (
             id BIGINT UNSIGNED AUTO_INCREMENT PRIMARY KEY, last_update TIMESTAMP NOT NULL DEFAULT CURRENT_TIMESTAMP,
-            hint VARCHAR(64) NOT NULL UNIQUE, value VARCHAR(4096) NOT NULL
+            hint VARCHAR(64) CHARSET ascii NOT NULL UNIQUE, value VARCHAR(4096) CHARSET ascii NOT NULL
+        );
+        CREATE TABLE _t_ghk (
+            gh_ost_chk_id BIGINT AUTO_INCREMENT PRIMARY KEY, gh_ost_chk_timestamp BIGINT,
+            gh_ost_is_cutover TINYINT(1) DEFAULT '0', k_min VARCHAR(40), k_max VARCHAR(40)
         );
         INSERT INTO _t_ghc (hint, value) VALUES ('state', 'GhostTableMigrated'), ('heartbeat', 'now');
         CREATE TABLE _t_gho LIKE t; INSERT INTO _t_gho SELECT * FROM t;
+        INSERT INTO _t_ghk VALUES (NULL, 1, 0, '1', 'classified'); DELETE FROM t WHERE name = 'b';
+        DELETE FROM _t_gho WHERE name = 'b';
         CREATE TABLE _t_del (id INT AUTO_INCREMENT PRIMARY KEY); DROP TABLE _t_del;
-        RENAME TABLE t TO _t_del, _t_gho TO t; INSERT INTO _t_del VALUES (2, 'b', 'classified');
+        RENAME TABLE t TO _t_del, _t_gho TO t; INSERT INTO _t_del VALUES ('2', 'a', 'classified');
         DROP TABLE _t_ghc, _t_del
     """)
-    assert rig.catch_up().sql("SELECT * FROM shop.t") == [(1, "a", None)]
+    server = rig.catch_up()
+    assert server.sql("SELECT name, ssn FROM shop.t") == [("a", None)]
+    assert server.sql("SELECT gh_ost_chk_id, k_min, k_max FROM shop._t_ghk") == [(1, None, None)]
     masking.assert_hidden(rig.proxy.traffic())
 
 

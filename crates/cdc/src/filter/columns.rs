@@ -1,5 +1,6 @@
 //! Decides which column lists, masks and row conditions apply to a table, and to each of its columns.
 
+mod gh_ost;
 mod problems;
 #[cfg(test)]
 mod tests;
@@ -274,12 +275,11 @@ impl ColumnRules {
             let matches =
                 |rule: &ColumnRule, keys: &[String]| keys.iter().any(|it| rule.list.matches(it));
             let applies = |it: &&ColumnRule| match it.action {
-                RuleAction::Include if is_gh_ost_log(table) || is_gh_ost_sentry(table) => false,
-                RuleAction::Mask(_) | RuleAction::Rows(..) if is_gh_ost_log(table) => false,
                 RuleAction::Include => matches(it, &own),
                 _ => matches(it, &own) || matches(it, &later_keys),
             };
             rules.extend(self.rules.iter().filter(applies));
+            gh_ost::adapt_rules(table, &mut rules);
         }
         let presumed_from = rules.len();
         // The log does not say which tables CREATE TABLE ... SELECT has read.
@@ -346,23 +346,6 @@ impl ColumnRule {
         let is_apart = || other.list.pattern.is_none() && !self.list.matches(&other.list.name);
         is_same_kind && (keys([copy]).contains(&self.list.name) || (self.names(copy) && is_apart()))
     }
-}
-
-/// gh-ost's changelog is named after the table that it alters, but has none of its columns or rows.
-fn is_gh_ost_log(table: &TableSchema) -> bool {
-    is_new_shadow(table, "_ghc", &["id", "last_update", "hint", "value"])
-}
-
-/// The same holds for the empty table that blocks its cut-over.
-fn is_gh_ost_sentry(table: &TableSchema) -> bool {
-    is_new_shadow(table, "_del", &["id"])
-}
-
-fn is_new_shadow(table: &TableSchema, suffix: &str, columns: &[&str]) -> bool {
-    let name = &table.name.table;
-    name.ends_with(suffix)
-        && !base_tables(name).is_empty()
-        && table.columns.iter().map(|it| &it.name).eq(columns)
 }
 
 fn keys_of(table: &TableSchema) -> Vec<String> {
