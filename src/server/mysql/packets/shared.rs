@@ -56,12 +56,9 @@ impl SharedPackets {
     }
 
     /// Another client's call overwrites the numbers, so use the packets before the next `await`.
-    pub(super) fn renumber(&self, packets: Range<usize>, mut sequence: u8) {
-        let bytes = &mut self.packets.borrow_mut()[..];
-        for &start in &self.starts[packets] {
-            bytes[start as usize + packet::SEQUENCE_AT] = sequence;
-            sequence = sequence.wrapping_add(1);
-        }
+    pub(super) fn renumber(&self, packets: Range<usize>, sequence: u8) {
+        let starts = self.starts[packets].iter().copied();
+        packet::renumber(&mut self.packets.borrow_mut(), starts, sequence);
     }
 
     pub(super) fn bytes(&self) -> Ref<'_, Vec<u8>> {

@@ -20,11 +20,22 @@ impl EventRewriter {
         filter: &mut SubscriptionFilter<'_>,
         sink: &mut impl EventSink,
     ) -> usize {
-        let columns = match &mut filter.columns {
-            Some(columns) if columns.has_conditions => return self.skip_statements(batch, entries),
-            Some(columns) if self.holds_nothing() => columns,
-            _ => return 0,
-        };
+        match &mut filter.columns {
+            Some(columns) if columns.has_conditions => self.skip_statements(batch, entries),
+            Some(columns) if self.holds_nothing() => {
+                self.send_masked_statements((batch, entries), columns, sink)
+            }
+            _ => 0,
+        }
+    }
+
+    #[inline(always)]
+    fn send_masked_statements(
+        &mut self,
+        (batch, entries): (&Batch, &[BatchEntry]),
+        columns: &mut ColumnFilter,
+        sink: &mut impl EventSink,
+    ) -> usize {
         let (sent_max, mut count) = (self.output.sent + RUN_LEN_MAX, 0);
         while let Some((map, rows, table)) = simple_statement(&entries[count..])
             && self.verdicts[table] == Some(TableVerdict::HasRules)

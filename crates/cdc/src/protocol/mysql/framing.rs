@@ -73,12 +73,8 @@ impl EventPackets<'_> {
         };
         let known = out.len();
         out.extend_from_slice(&self.bytes[*first as usize..end as usize]);
-        let (copy, mut number) = (&mut out[known..], *sequence);
-        for start in starts {
-            copy[(start - first) as usize + packet::SEQUENCE_AT] = number;
-            number = number.wrapping_add(1);
-        }
-        *sequence = number;
+        let copy = &mut out[known..];
+        *sequence = packet::renumber(copy, starts.iter().map(|it| it - first), *sequence);
         copy.len() - starts.len() * packet::EVENT_HEAD_LEN
     }
 }

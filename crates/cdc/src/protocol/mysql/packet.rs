@@ -32,6 +32,16 @@ pub fn put_event(out: &mut Vec<u8>, sequence: &mut u8, event: &[u8]) {
     out.extend_from_slice(event);
 }
 
+/// Numbers the packets at `starts` from `sequence` on, and returns the number that follows.
+#[inline(always)]
+pub fn renumber(packets: &mut [u8], starts: impl Iterator<Item = u32>, mut sequence: u8) -> u8 {
+    for start in starts {
+        packets[start as usize + SEQUENCE_AT] = sequence;
+        sequence = sequence.wrapping_add(1);
+    }
+    sequence
+}
+
 /// The payload length and sequence number at the start of `bytes`, if the header is there.
 #[inline]
 pub fn peek(bytes: &[u8]) -> Option<(usize, u8)> {
