@@ -36,6 +36,7 @@ impl LogMaintenance {
         cursors: Arc<Cursors>,
         shown_error: Arc<Mutex<Option<LastError>>>,
     ) -> io::Result<Self> {
+        log.set_retain_size(source.get().retain_size);
         let (calls, called) = channel::bounded(1);
         let last = calls.clone();
         let stop = move || _ = last.send(Request::Last);

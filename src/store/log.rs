@@ -317,8 +317,7 @@ impl Log {
     pub(crate) fn retain(&self, limits: Retention) -> Result<Vec<Arc<LogFile>>, StoreError> {
         let _changing = lock(&self.file_set_lock);
         let removed = self.remove(self.expired(limits));
-        (self.packet_files.retain_size).store(limits.size, Ordering::SeqCst);
-        self.limit_packet_files();
+        self.set_retain_size(limits.size);
         removed
     }
 

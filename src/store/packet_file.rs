@@ -38,7 +38,7 @@ pub(crate) struct PacketFiles {
     pub cache: Arc<FollowerCache<PacketFile>>,
     /// Includes the files that are evicted and still being sent.
     used: Arc<AtomicU64>,
-    pub(super) retain_size: AtomicU64,
+    retain_size: AtomicU64,
     /// The part of `retain_size` that the log leaves free.
     limit: AtomicU64,
 }
@@ -94,6 +94,12 @@ impl Log {
         let free_len = files.retain_size.load(SeqCst).saturating_sub(self.size());
         files.limit.store(free_len.min(TOTAL_LEN_MAX), SeqCst);
         files.make_room(0, cdc::schema::NOW);
+    }
+
+    /// Packet files may use what the log leaves of `size`.
+    pub(crate) fn set_retain_size(&self, size: u64) {
+        self.packet_files.retain_size.store(size, SeqCst);
+        self.limit_packet_files();
     }
 
     /// Writes the transactions of `file` from `start` up to at most `limit`, with packet numbers from
