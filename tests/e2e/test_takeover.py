@@ -87,7 +87,7 @@ def test_no_consumer_lacks_a_change_and_none_is_applied_twice(lab, servers, coun
         },
     }
     # The snapshots last for several takeovers.
-    settings = {"snapshot_rows_per_second": 3000 // count, "standby": [standby.login.url], "failover_after": "500 ms"}
+    settings = {"snapshot_rows_per_second": 900 // count, "standby": [standby.login.url], "failover_after": "500 ms"}
 
     def start_load(server):
         return lab.spawn(tools.sysbench(server.root, "bench", "run", rate=10, time=0, **BENCH), "sysbench")
@@ -117,6 +117,9 @@ def test_no_consumer_lacks_a_change_and_none_is_applied_twice(lab, servers, coun
             wait_until_delivered(other)
             times.append(round(time.monotonic() - began, 1))
             cluster.mend(fault, leader)
+            # Canal's client can deadlock if a relay freezes while it connects: see docs/cluster.md.
+            ((reached,),) = source.sql("SELECT n FROM bench.counter")
+            until(lambda it=reached: it + 1 in counts_in(printed), f"the Canal client to follow a {fault}")
             leader, other = other, leader
         record_property("seconds until every sink had caught up", times)
         assert snapshots >= 3

@@ -1,3 +1,5 @@
+import ch.qos.logback.classic.Level;
+import ch.qos.logback.classic.Logger;
 import com.alibaba.otter.canal.client.CanalConnector;
 import com.alibaba.otter.canal.client.CanalConnectors;
 import com.alibaba.otter.canal.protocol.CanalEntry;
@@ -5,6 +7,7 @@ import com.alibaba.otter.canal.protocol.Message;
 import com.alibaba.otter.canal.protocol.exception.CanalClientException;
 import java.net.InetSocketAddress;
 import java.util.concurrent.TimeUnit;
+import org.slf4j.LoggerFactory;
 
 /**
  * The usual loop around Canal's client. Arguments: host, port, destination, password, filter. For the cluster client,
@@ -12,6 +15,8 @@ import java.util.concurrent.TimeUnit;
  */
 public class CanalConsumer {
     public static void main(String[] args) throws Exception {
+        // ZooKeeper's client logs each packet otherwise.
+        ((Logger) LoggerFactory.getLogger(Logger.ROOT_LOGGER_NAME)).setLevel(Level.WARN);
         boolean isCluster = args[1].equals("zookeeper");
         while (true) {
             CanalConnector connector = isCluster
