@@ -200,6 +200,7 @@ fn a_checkpoint_means_the_same_in_another_relays_log() {
         row: 1,
     };
     let token = inside(ours.append(4));
+    ours.append(1);
     let checkpoint = ours.log.checkpoint(token, true).unwrap();
     assert_eq!(ours.log.find_checkpoint(&checkpoint).unwrap(), Some(token));
 
@@ -207,6 +208,7 @@ fn a_checkpoint_means_the_same_in_another_relays_log() {
     assert_eq!(theirs.log.find_checkpoint(&checkpoint).unwrap(), None);
     theirs.rotate("sample.000002");
     let same_place = inside(theirs.append(2));
+    assert_eq!(theirs.log.find_checkpoint(&checkpoint).unwrap(), None);
     theirs.append(2);
     assert_eq!(
         theirs.log.find_checkpoint(&checkpoint).unwrap(),

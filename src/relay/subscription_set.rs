@@ -216,5 +216,9 @@ fn settings_digest(settings: &SubscriptionSettings) -> String {
             checksum.update(&[key.as_bytes(), digest].concat());
         }
     }
+    // With another key, a takeover would change every hashed value.
+    if let Some(key) = &settings.changes.columns.mask_key {
+        checksum.update(key.fingerprint().as_ref());
+    }
     format!("{:08x}", checksum.finalize())
 }

@@ -158,6 +158,10 @@ impl CursorSnapshots {
         let filter = TableFilter::compile(std::slice::from_ref(&subscription.rules));
         let own = Arc::new(filter.map_err(|it| refused(it.to_string()))?);
         let role = subscription.stored.role();
+        // The lease may have ended while this waited for its thread.
+        if !role.is_active() {
+            return Ok(());
+        }
         if role.lease().is_some() {
             self.cursor.snapshots().require_sharing();
         }

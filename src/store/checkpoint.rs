@@ -4,8 +4,10 @@ use std::sync::Arc;
 
 use binlog::format::ServerVersion;
 use binlog::gtid::GtidSet;
+use binlog::gtid_event::gtid_of;
 use binlog::position::LogOffset;
 use cdc::change::{Checkpoint, ResumeToken, file_id};
+use cdc::counter::is_boundary;
 
 use super::{Log, LogFile, LogPosition, StoreError};
 
@@ -19,6 +21,7 @@ impl LogFile {
             row: token.row,
             file_id: file_id(&self.format),
             gtids,
+            partial_gtid: GtidSet::default(),
             snapshot_entry: token.snapshot_entry,
             is_copying: false,
         }
@@ -35,11 +38,37 @@ impl Log {
     ) -> Result<Checkpoint, StoreError> {
         let removed = || StoreError::Removed("the file of the sink's position".into());
         let file = self.file(token.at.file).ok_or_else(removed)?;
-        let gtids = match has_gtids && self.logs_gtids() {
-            true => self.seek_offset(&file, token.at.offset)?.0.executed.gtids,
-            false => GtidSet::default(),
-        };
-        Ok(file.checkpoint(token, gtids))
+        if !has_gtids || !self.logs_gtids() {
+            return Ok(file.checkpoint(token, GtidSet::default()));
+        }
+        let gtids = self.seek_offset(&file, token.at.offset)?.0.executed.gtids;
+        Ok(Checkpoint {
+            partial_gtid: self.partial_gtid(token)?,
+            ..file.checkpoint(token, gtids)
+        })
+    }
+
+    /// See [`Checkpoint::partial_gtid`]. Blocks.
+    pub(crate) fn partial_gtid(&self, token: ResumeToken) -> Result<GtidSet, StoreError> {
+        match token.snapshot_entry == 0 && !is_boundary(token) {
+            true => self.gtid_at(token.at),
+            false => Ok(GtidSet::default()),
+        }
+    }
+
+    /// The GTID of the transaction that starts at `at`. Empty if the log has none there.
+    fn gtid_at(&self, at: LogOffset) -> Result<GtidSet, StoreError> {
+        let mut found = GtidSet::default();
+        if let Some(file) = self.file(at.file)
+            && let limit = self.readable_len(&file)
+            && at.offset < limit
+        {
+            let batch = file.read_batch(&mut file.scanner(at.offset), limit)?;
+            let gtid = gtid_of(batch.event(&batch.entries()[0]));
+            let gtid = gtid.map_err(|cause| file.damaged(cause.at(at.offset)))?;
+            gtid.iter().for_each(|it| found.add(it));
+        }
+        Ok(found)
     }
 
     /// The checkpoint of the last transaction boundary at or before `at`. `None` if its file is not
@@ -88,9 +117,13 @@ impl Log {
         {
             return Ok(None);
         }
-        Ok(self
-            .seek_gtids(&checkpoint.gtids)?
-            .map(|it| token(it.log_offset())))
+        let Some(found) = self.seek_gtids(&checkpoint.gtids)? else {
+            return Ok(None);
+        };
+        // Counting in another transaction would skip its first rows.
+        let is_same = checkpoint.partial_gtid.is_empty()
+            || self.gtid_at(found.log_offset())? == checkpoint.partial_gtid;
+        Ok(is_same.then(|| token(found.log_offset())))
     }
 
     fn logs_gtids(&self) -> bool {

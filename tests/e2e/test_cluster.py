@@ -47,9 +47,10 @@ def wait_for_copy(target, source):
     until(lambda: target.contents(r"shop\..*") == source.contents(r"shop\..*"), "the mirror to equal the source")
 
 
-def canal_rows(relay, count, destination="all"):
+def canal_rows(relay, count, destination="all", client_id=1001):
     """Reads and acknowledges that many inserted rows."""
-    return [row for _, row in canal_wire.inserted_rows(canal_wire.subscribed(relay, destination), count)]
+    wire = canal_wire.subscribed(relay, destination, client_id)
+    return [row for _, row in canal_wire.inserted_rows(wire, count)]
 
 
 def test_leaders_spread_and_a_rolling_restart_repeats_nothing(lab, zookeeper):
@@ -59,7 +60,8 @@ def test_leaders_spread_and_a_rolling_restart_repeats_nothing(lab, zookeeper):
         # Without transactions, only the handover itself prevents repeats.
         sink = {"type": "kafka", "brokers": kafka.address, "exactly_once": False}
         subscriptions = {topic: queues.subscription({**sink, "topic": topic}) for topic in topics}
-        with Cluster(lab, zookeeper, source, subscriptions, start="earliest") as cluster:
+        settings = {"session_timeout": "15 s"}
+        with Cluster(lab, zookeeper, source, subscriptions, settings=settings, start="earliest") as cluster:
             relays, numbers = [cluster.add(), cluster.add()], iter(range(1_000_000))
 
             def while_writing(condition, what):
@@ -82,7 +84,7 @@ def test_leaders_spread_and_a_rolling_restart_repeats_nothing(lab, zookeeper):
                 insert(source, [next(numbers) for _ in range(50)], "orders")
                 relay.stop()
                 # Its session has not had time to expire.
-                until(lambda it=other: len(led_by(it)) == 2, "the handover", timeout=4)
+                until(lambda it=other: len(led_by(it)) == 2, "the handover", timeout=9)
                 relay.start(wait=False)
                 cluster.wait_until_able(relay)
                 while_writing(lambda: [len(led_by(it)) for it in relays] == [1, 1], "the sinks to spread again")
@@ -173,6 +175,67 @@ def test_only_a_seek_that_succeeds_ends_the_wait_for_a_lost_position(lab, zookee
         wait_for_copy(target, other)
 
 
+@matrix(["8.4"], version=["8.4", "mariadb"])
+def test_a_position_inside_a_lost_transaction_is_not_taken_for_one_in_the_next(lab, zookeeper, version):
+    source, promoted = lab.server(version), lab.server(version, options={"log-slave-updates": 1})
+    link = lab.idle_replica(promoted)
+    link.follow(source.login)
+    source.sql(LEDGER)
+    link.wait_for(source)
+    link.control("STOP SLAVE; RESET SLAVE ALL" if version == "mariadb" else "STOP REPLICA; RESET REPLICA ALL")
+    rows = "; ".join(f"INSERT INTO shop.ledger VALUES ({number}, REPEAT('x', 2000))" for number in range(9))
+    for server in (source, promoted):
+        server.sql(f"BEGIN; {rows}; COMMIT")
+    with Cluster(lab, zookeeper, source, {"all": {"start": "earliest"}}, start="earliest") as cluster:
+        first = cluster.add()
+        cluster.wait_until_leading(first)
+        wire, count = canal_wire.subscribed(first), 0
+        while count < 2:
+            batch = wire.get(1)
+            if batch.encoded:
+                assert wire.ack(batch.id) is None
+                count += sum(bool(canal_wire.rows(it)) for it in batch.entries)
+        assert count < 9
+        wire.close()
+        first.stop()
+
+        cluster.config["source"]["main"]["url"] = promoted.login.url
+        second = cluster.add(wait=False)
+        second.wait_for_log("cluster: subscription all: it leads once the log has reached")
+        operating.command(second, "seek", "all", "earliest")
+        cluster.wait_until_leading(second)
+        assert [int(it["n"]) for it in canal_rows(second, 9)] == list(range(9))
+
+
+def test_a_seek_while_the_log_is_behind_leaves_the_other_cursors_alone(lab, zookeeper):
+    source = lab.server()
+    source.sql(LEDGER)
+    proxy = lab.proxy(source.login)
+
+    def numbers(relay, count, client_id):
+        return [int(it["n"]) for it in canal_rows(relay, count, client_id=client_id)]
+
+    with Cluster(lab, zookeeper, source, {"all": {"start": "earliest"}}, start="earliest") as cluster:
+        first = cluster.add()
+        cluster.wait_until_leading(first)
+        insert(source, [1])
+        assert numbers(first, 1, 1) == numbers(first, 1, 2) == [1]
+        cluster.config["source"]["main"]["url"] = proxy.endpoint.url
+        second = cluster.add()
+        proxy.hold()
+        proxy.cut()
+        insert(source, [2])
+        assert numbers(first, 1, 1) == numbers(first, 1, 2) == [2]
+        first.stop()
+        until(lambda: "it leads once the log" in operating.command(second, "status"), "the wait for the log")
+        operating.command(second, "seek", "all", "earliest", "--client", "1")
+        assert not led_by(second)
+        proxy.admit()
+        cluster.wait_until_leading(second)
+        insert(source, [3])
+        assert (numbers(second, 3, 1), numbers(second, 1, 2)) == ([1, 2, 3], [3])
+
+
 @pytest.mark.parametrize("ending", ["arrives", "is_lost"])
 def test_a_snapshot_outlasts_a_refused_seek_and_can_be_cancelled(lab, zookeeper, ending):
     source, target = snapshots.shop(lab, 3000), lab.server()
@@ -214,6 +277,20 @@ def test_a_standby_warns_of_another_sink_and_a_later_login_closes_the_nodes(lab,
         cluster.wait_until_able(leader)
         standby.start(wait=False)
         standby.wait_for_log("cluster: .*give every relay the same `user` and `password`")
+
+
+def test_a_standby_warns_of_another_mask_key(lab, zookeeper):
+    source = lab.server()
+    source.sql(LEDGER)
+    rules = {"masks": {"shop.ledger": {"note": "hash"}}, "mask_key": "one secret"}
+    with Cluster(lab, zookeeper, source, {"all": rules}) as cluster:
+        cluster.wait_until_leading(cluster.add())
+        rules["mask_key"] = "another secret"
+        standby = cluster.add()
+        until(lambda: "its settings differ" in operating.command(standby, "status"), "the warning")
+        standby.config["subscription"]["all"]["mask_key"] = "one secret"
+        operating.reload(standby)
+        until(lambda: "its settings differ" not in operating.command(standby, "status"), "the warning to end")
 
 
 def row_entries(relay, destination):

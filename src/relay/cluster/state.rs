@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use binlog::gtid::GtidSet;
 use binlog::position::LogOffset;
 use cdc::change::Checkpoint;
 use cdc::epoch::Epoch;
@@ -9,7 +10,7 @@ use cdc::filter::TableRules;
 use serde::{Deserialize, Serialize};
 use sinks::host::JournalRecord;
 
-use crate::feed::{SINK_CURSOR, SharedCursor, StartPosition, precedes};
+use crate::feed::{SINK_CURSOR, SharedCursor, StartPosition, is_boundary, precedes};
 use crate::server::ServedSubscription;
 use crate::status::DriftedTable;
 use crate::store::state_file::StateFile;
@@ -58,6 +59,13 @@ pub(super) fn locate(log: &Log, checkpoint: &Checkpoint) -> Result<Located, Stor
     }
     let is_missing = match checkpoint.gtids.is_empty() {
         true => first.is_some_and(|it| precedes(&checkpoint.file, &it.name)),
+        // The log has its place, but not the transaction that it is inside.
+        false
+            if !checkpoint.partial_gtid.is_empty()
+                && log.seek_gtids(&checkpoint.gtids)?.is_some() =>
+        {
+            false
+        }
         false => end.is_some_and(|it| it.executed.gtids.contains_all(&checkpoint.gtids)),
     };
     Ok(if is_missing {
@@ -104,7 +112,16 @@ impl SharedState {
                 Some(&known) => Some(known.clone()),
                 None => source.log.checkpoint_before(at)?,
             };
-            state.checkpoints.extend(checkpoint.map(|it| (at, it)));
+            let Some(mut checkpoint) = checkpoint else {
+                continue;
+            };
+            let tokens = state.cursors.values().filter_map(|it| it.token);
+            match tokens.filter(|it| it.at == at && !is_boundary(*it)).max() {
+                Some(_) if !checkpoint.partial_gtid.is_empty() => {}
+                Some(token) => checkpoint.partial_gtid = source.log.partial_gtid(token)?,
+                None => checkpoint.partial_gtid = GtidSet::default(),
+            }
+            state.checkpoints.push((at, checkpoint));
         }
         Ok(state)
     }
@@ -247,12 +264,15 @@ impl SharedState {
         &self,
         subscription: &ServedSubscription,
     ) -> Result<(), StoreError> {
-        self.apply_to_standby(subscription)?;
-        let cursors = &subscription.source.cursors;
+        let (cursors, snapshots) = (&subscription.source.cursors, &subscription.source.snapshots);
+        // The queues come first, since saving moves a cursor without one off the end of a file,
+        // where entries may lie.
         for (name, shared) in &self.cursors {
             let cursor = cursors.cursor(&subscription.name, name);
-            cursor.snapshots().adopt(shared.queue.clone())?;
+            let adopt = || cursor.snapshots().adopt(shared.queue.clone());
+            snapshots.while_stopped(cursor.label(), adopt)?;
         }
+        self.apply_to_standby(subscription)?;
         (self.journal).map_or(Ok(()), |it| subscription.save_journal(&it))?;
         cursors.save()
     }

@@ -22,6 +22,10 @@ pub struct Checkpoint {
     pub file_id: String,
     /// The GTIDs executed before the transaction. Empty if the source logs none.
     pub gtids: GtidSet,
+    /// The transaction's own GTID, if part of it is delivered. After a failover that has lost it,
+    /// another transaction follows `gtids`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub partial_gtid: GtidSet,
     /// As in a token. It means something only with this relay's snapshot queue.
     #[serde(default, skip_serializing_if = "is_default")]
     pub snapshot_entry: u64,

@@ -49,6 +49,7 @@ pub(super) fn write(
     let checkpoint = Checkpoint {
         event: 0,
         row: 0,
+        partial_gtid: Default::default(),
         snapshot_entry: 0,
         ..checkpoint.clone()
     };

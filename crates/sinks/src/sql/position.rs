@@ -349,6 +349,7 @@ fn checkpoint_in(
             snapshot_entry: entry.parse().ok()?,
             is_copying: copying.is_some(),
             gtids: cell(row, 5).parse().ok()?,
+            partial_gtid: Default::default(),
         })
     };
     match cell(row, 1) {

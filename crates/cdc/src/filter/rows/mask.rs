@@ -109,6 +109,11 @@ impl MaskKey {
         Self(hmac::Key::new(hmac::HMAC_SHA256, secret.as_bytes()))
     }
 
+    /// Tells two keys apart, and reveals no more than one hashed value does.
+    pub fn fingerprint(&self) -> impl AsRef<[u8]> {
+        hmac::sign(&self.0, b"mask_key")
+    }
+
     /// A keyed permutation that keeps zero, and keeps any other number within its [`INTEGER_BITS`].
     fn permute(&self, mut number: u64) -> u64 {
         let class = INTEGER_BITS.partition_point(|&bits| number.unbounded_shr(bits) != 0);
