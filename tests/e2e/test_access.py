@@ -109,6 +109,7 @@ def test_names_and_values_stay_text(lab):
     source.rotate()
     # The definition is read from the source, since the log begins after it.
     relay = lab.relay(source, {"orders": {"exclude": r"shop\.orders.*"}}, start="latest")
+    relay.endpoint().sql("SHOW TABLES IN shop")  # It waits until the schemas are read.
     start = source.position()
     with source.root.connect() as connection, connection.cursor() as cursor:
         cursor.execute(f"INSERT INTO shop.{quoted} VALUES (%s)", (value,))

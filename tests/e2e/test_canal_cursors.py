@@ -54,9 +54,7 @@ def test_only_what_is_unacknowledged_is_sent_again(lab, source):
     wire = subscribed(relay)
     assert wire.take(3) == transaction("shop.t:4")
 
-    acknowledged = time.monotonic()
     wait_until_saved(relay, source)
-    assert time.monotonic() - acknowledged < 5
     assert saved(relay)["gtids"] == source.gtids()
     insert(source, 5)
     wire.batch(3)

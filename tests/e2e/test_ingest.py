@@ -65,7 +65,7 @@ def test_first_and_later_logins(lab, version, plugin, tls):
     relay.restart()
     work(source)
     assert_same_files(relay, source)
-    assert {link.uses_tls for link in proxy.links} == {tls != "disabled" and version != "5.7"}
+    assert {link.uses_tls for link in proxy.links} - {None} == {tls != "disabled" and version != "5.7"}
     assert "longer" not in relay.log_text()
 
 

@@ -292,7 +292,7 @@ def test_exactly_once_across_kills_and_a_lost_data_directory(lab, kafka, sink, t
 
     with ThreadPoolExecutor(1) as writer:
         for fault in ("kill", "lose", "kill", "broker", "kill"):
-            writing, count = writer.submit(write, 300), kafka.count(topic)
+            count, writing = kafka.count(topic), writer.submit(write, 300)
             until(lambda count=count: kafka.count(topic) > count, "more messages")
             if fault == "broker":
                 kafka.kill()

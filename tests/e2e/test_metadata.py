@@ -10,6 +10,7 @@ from e2e.changes import CORPUS
 from harness.endpoint import execute
 from harness.matrix import matrix
 from harness.programs import VERSIONS
+from harness.wait import until
 
 SHOP = {"shop": {"include": r"shop\..*", "exclude": r"shop\.u"}}
 
@@ -42,6 +43,9 @@ def test_only_the_subscriptions_tables_show(lab):
 def test_nothing_that_reads_locks_or_kills_reaches_the_source(lab):
     source = source_with_tables(lab)
     login = started_relay(lab, source, SHOP).endpoint()
+    login.sql("SHOW TABLES IN shop")
+    others = "SELECT 1 FROM information_schema.processlist WHERE user = 'repl' AND command NOT LIKE 'Binlog Dump%'"
+    until(lambda: not source.sql(others), "the relay to have read the schemas")
     source.set_global(log_output="TABLE")
     source.sql("TRUNCATE mysql.general_log")
     source.set_global(general_log=1)
@@ -70,6 +74,7 @@ def test_schemas_agree_with_the_position(lab):
     relay = lab.relay(proxy.endpoint, SHOP)
     relay.wait_for(source)
     login, before = relay.endpoint(), source.position()
+    login.sql("SHOW TABLES IN shop")  # It waits until the schemas are read.
 
     def position(session):
         return execute(session, "SHOW BINARY LOG STATUS")[0][:2]

@@ -65,7 +65,8 @@ def test_status_and_metrics_agree_with_the_source_and_the_clients(lab):
     def settled():
         rows = table(relay)
         name = next((name for name in rows if name.startswith(f"replica {replica.server.port} at {ports.HOST}")), None)
-        return name and rows[name]["POSITION"] == end and rows["subscription queue"]["STATE"] == "retrying" and rows
+        is_settled = rows["source main"]["DELAY"] == "0 s" and rows["subscription queue"]["STATE"] == "retrying"
+        return name and rows[name]["POSITION"] == end and is_settled and rows
 
     rows = until(settled, "the replica and the sink in the table")
     main = rows["source main"]

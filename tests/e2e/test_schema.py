@@ -100,7 +100,7 @@ def test_a_missing_privilege_is_named_and_a_reload_follows_the_grant(lab):
     relay = lab.relay(Endpoint(source.port, "bare", "word"))
     source.sql("INSERT INTO shop.orders VALUES (1, 'a')")
     relay.wait_for(source)
-    assert "SELECT privilege" in relay.log_text()
+    relay.wait_for_log("SELECT privilege")
     refused = schema(relay, "reload", "shop.orders")
     assert refused.returncode == 1
     assert "SELECT privilege on `shop`.`orders`" in refused.stderr

@@ -53,11 +53,13 @@ def test_every_copy_equals_the_source_after_writers_ddl_and_kills(lab, kafka, ta
         subscriptions["events"] = {**keyed, "sink": {"type": "kafka", "brokers": kafka.address, "topic": topic}}
     chance = random.Random(seed)
     with Writers(source, seed, image) as writers:
-        relay = lab.relay(source, subscriptions, start="latest", snapshot_rows_per_second=6000)
+        relay = lab.relay(source, subscriptions, start="latest", snapshot_rows_per_second=2000)
         for _ in range(3):
             snapshots.wait_for_rows(relay, chance.randint(1500, 2500))
             relay.kill()
             relay.start()
+        relay.config["source"]["main"]["snapshot_rows_per_second"] = 6000
+        operating.reload(relay)
         for name in subscriptions:
             snapshots.wait_until_done(relay, name)
         operating.command(relay, "snapshot", "search", "keyed.plain", "keyed.texts")

@@ -192,8 +192,9 @@ def test_a_snapshot_is_paused_watched_and_cancelled(lab):
 
 def test_a_lost_data_directory_repeats_only_an_unfinished_snapshot(lab):
     source, target = shop(lab, 6000), lab.server()
-    relay = start(lab, source, snapshots.mirror(target), snapshot_rows_per_second=3000)
-    snapshots.wait_for_rows(relay, 2000)
+    relay = start(lab, source, snapshots.mirror(target), snapshot_rows_per_second=200)
+    snapshots.wait_for_rows(relay, 400)
+    relay.config["source"]["main"]["snapshot_rows_per_second"] = None  # From the next start on.
     for expected in (1, 0):
         relay.kill()
         shutil.rmtree(relay.data)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import urllib.request
 
 import pymysql
 import pytest
@@ -13,9 +14,14 @@ from harness.events import Dump, Type
 from harness.wait import until
 
 
+def http_status(relay):
+    with urllib.request.urlopen(f"http://{relay.config['listen']['http']}/status.json") as reply:
+        return reply.read().decode()
+
+
 def terminate(relay):
     os.kill(relay.process.pid, signal.SIGTERM)
-    relay.wait_for_log("stopping")
+    until(lambda: "the relay is stopping" in http_status(relay), "the stop to begin")
 
 
 def assert_ends_well(relay):

@@ -125,9 +125,9 @@ def test_logs_are_json_on_request_and_quiet_while_all_is_well(lab, monkeypatch):
     replica.wait_for(source)
     relay.wait_for_log("following")
     settled = relay.log_text()
+    source.rotate()
     for number in range(20):
         source.sql(f"INSERT INTO shop.orders VALUES ({number}, '')")
-    source.rotate()
     replica.wait_for(source)
     assert relay.log_text() == settled
 

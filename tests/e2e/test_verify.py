@@ -51,9 +51,12 @@ def test_each_kind_of_difference_is_found_under_load_and_repaired(lab, copy):
         session._execute_command(3, "CALL shop.churn()")
         report = verify(relay)
         assert all(it["source_digest"] == it["target_digest"] and it["position"] for it in report["targets"])
+        # Each statement locks one row, so none can deadlock with the sink.
         copy.sql("""
-            UPDATE renamed SET label = 'TEXT' WHERE id = 1; UPDATE renamed SET label = 'text ', a = 0.01 WHERE id = 2;
-            DELETE FROM renamed WHERE id = 3; INSERT INTO renamed VALUES ('extra', 4, 0, NULL);
+            SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED;
+            UPDATE renamed SET label = 'TEXT' WHERE k = 'x' AND id = 1;
+            UPDATE renamed SET label = 'text ', a = 0.01 WHERE k = 'x' AND id = 2;
+            DELETE FROM renamed WHERE k = 'x' AND id = 3; INSERT INTO renamed VALUES ('extra', 4, 0, NULL);
             INSERT INTO bag VALUES (1, 'a'); UPDATE bag SET b = '' WHERE a = 2
         """)
         report = verify(relay, code=1)

@@ -23,7 +23,7 @@ class Link:
 
     def __init__(self, client: socket.socket) -> None:
         self.sockets = [client]
-        self.uses_tls = False
+        self.uses_tls: bool | None = None  # Until the client has logged in.
         self.dumping = False
         self.silent = False
         self.admitted = False

@@ -58,11 +58,13 @@ class Relay:
         return f"relay on port {self.ports['mysql']}"
 
     def start(self, *, wait: bool = True, before_exec: Callable[[], None] | None = None) -> None:
-        """Starts it, or starts it again. With `wait`, returns once its MySQL port accepts every subscription."""
-        logins = self.write_config()
+        """Starts it, or starts it again. With `wait`, returns once it takes commands and every login."""
+        logins, logged = self.write_config(), len(self.log_text())
         command: Command = [binary(), "run", "-c", self.config_file]
         self._process = Process(command, self.log, env=environment(self.driver), before_exec=before_exec)
-        if wait:
+        if wait and not logins:
+            self.wait_for_log("Canal port: ", logged)
+        elif wait:
             for name in logins:
                 self.wait_for_login(name)
 
