@@ -184,11 +184,13 @@ def test_a_position_inside_a_lost_transaction_is_not_taken_for_one_in_the_next(l
     link.wait_for(source)
     link.control("STOP SLAVE; RESET SLAVE ALL" if version == "mariadb" else "STOP REPLICA; RESET REPLICA ALL")
     rows = "; ".join(f"INSERT INTO shop.ledger VALUES ({number}, REPEAT('x', 2000))" for number in range(9))
-    for server in (source, promoted):
-        server.sql(f"BEGIN; {rows}; COMMIT")
     with Cluster(lab, zookeeper, source, {"all": {"start": "earliest"}}, start="earliest") as cluster:
         first = cluster.add()
         cluster.wait_until_leading(first)
+        # Another client stops just before the transaction, which is no obstacle.
+        canal_wire.subscribed(first, client_id=2).take(2)
+        for server in (source, promoted):
+            server.sql(f"BEGIN; {rows}; COMMIT")
         wire, count = canal_wire.subscribed(first), 0
         while count < 2:
             batch = wire.get(1)
@@ -202,9 +204,10 @@ def test_a_position_inside_a_lost_transaction_is_not_taken_for_one_in_the_next(l
         cluster.config["source"]["main"]["url"] = promoted.login.url
         second = cluster.add(wait=False)
         second.wait_for_log("cluster: subscription all: it leads once the log has reached")
-        operating.command(second, "seek", "all", "earliest")
+        operating.command(second, "seek", "all", "earliest", "--client", "1001")
         cluster.wait_until_leading(second)
-        assert [int(it["n"]) for it in canal_rows(second, 9)] == list(range(9))
+        for client_id in (1001, 2):
+            assert [int(it["n"]) for it in canal_rows(second, 9, client_id=client_id)] == list(range(9))
 
 
 def test_a_seek_while_the_log_is_behind_leaves_the_other_cursors_alone(lab, zookeeper):

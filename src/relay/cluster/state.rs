@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use binlog::gtid::GtidSet;
 use binlog::position::LogOffset;
-use cdc::change::Checkpoint;
+use cdc::change::{Checkpoint, ResumeToken};
 use cdc::epoch::Epoch;
 use cdc::filter::TableRules;
 use serde::{Deserialize, Serialize};
@@ -115,8 +115,7 @@ impl SharedState {
             let Some(mut checkpoint) = checkpoint else {
                 continue;
             };
-            let tokens = state.cursors.values().filter_map(|it| it.token);
-            match tokens.filter(|it| it.at == at && !is_boundary(*it)).max() {
+            match state.token_inside(at) {
                 Some(_) if !checkpoint.partial_gtid.is_empty() => {}
                 Some(token) => checkpoint.partial_gtid = source.log.partial_gtid(token)?,
                 None => checkpoint.partial_gtid = GtidSet::default(),
@@ -124,6 +123,12 @@ impl SharedState {
             state.checkpoints.push((at, checkpoint));
         }
         Ok(state)
+    }
+
+    /// A cursor's token inside what starts at `at`.
+    fn token_inside(&self, at: LogOffset) -> Option<ResumeToken> {
+        let tokens = self.cursors.values().filter_map(|it| it.token);
+        tokens.filter(|it| it.at == at && !is_boundary(*it)).max()
     }
 
     /// Takes from `last` the cursors that are still as in `unedited`.
@@ -135,7 +140,12 @@ impl SharedState {
         }
         let all = std::mem::take(&mut self.checkpoints).into_iter();
         let all = BTreeMap::from_iter(all.chain(last.checkpoints.iter().cloned()));
-        self.checkpoints = all.into_iter().collect();
+        for (at, mut checkpoint) in all {
+            if self.token_inside(at).is_none() {
+                checkpoint.partial_gtid = GtidSet::default();
+            }
+            self.checkpoints.push((at, checkpoint));
+        }
     }
 
     /// The same state with offsets in `log`, or a checkpoint that `log` must reach first. With
