@@ -11,6 +11,7 @@ import pytest
 
 from e2e import operating
 from e2e.cluster import FAULTS, Cluster, led_by
+from e2e.snapshots import numbers
 from harness import process, tools
 from harness.kafka import Kafka
 from harness.matrix import matrix
@@ -20,7 +21,6 @@ from harness.wait import until
 from harness.zookeeper import ZooKeeper
 
 BENCH = {"tables": 1, "table_size": 10_000}
-SINKS = ("kafka", "postgres", "search")
 # Each update of sysbench's also counts, and adds the count to a table without a key.
 LEDGER = """
     CREATE TABLE bench.counter (id INT PRIMARY KEY, n INT); INSERT INTO bench.counter VALUES (1, 0);
@@ -28,6 +28,11 @@ LEDGER = """
     CREATE TRIGGER bench.counts AFTER UPDATE ON bench.sbtest1 FOR EACH ROW BEGIN
         UPDATE counter SET n = n + 1; INSERT INTO ledger SELECT n, NEW.id FROM counter;
     END
+"""
+# It keeps the Canal client in a snapshot.
+STOCK = f"""
+    CREATE DATABASE stock; CREATE TABLE stock.items (id INT PRIMARY KEY, n INT);
+    INSERT INTO stock.items SELECT n, 0 FROM {numbers(5000)}
 """
 COLUMNS = {"sbtest1": "id, k, c, pad", "counter": "id, n", "ledger": "n, row_id"}
 
@@ -69,12 +74,13 @@ def test_no_consumer_lacks_a_change_and_none_is_applied_twice(lab, servers, coun
     source.sql("CREATE DATABASE bench")
     process.run(tools.sysbench(source.root, "bench", "prepare", **BENCH))
     source.sql(LEDGER)
+    source.sql(STOCK)
     source.set_global(max_binlog_size=256 << 10)
 
     bench = {"include": r"bench\..*", "snapshot": "initial"}
     mappings = [{"table": f"bench.{it}", "target": f"{name}-{it}"} for it in ("counter", "sbtest1")]
     subscriptions = {
-        "canal": {"include": r"bench\.ledger", "snapshot": "initial"},
+        "canal": {"include": r"bench\.ledger,stock\.items", "snapshot": "initial"},
         "kafka": {
             **bench,
             "sink": {"type": "kafka", "brokers": kafka.address, "topic": name, "format": "debezium-json"},
@@ -98,8 +104,10 @@ def test_no_consumer_lacks_a_change_and_none_is_applied_twice(lab, servers, coun
     ):
         leader = cluster.add()
         cluster.wait_until_leading(leader)
-        printed, load = cluster.spawn_canal_client("canal"), start_load(source)
-        until(lambda: all(map(copied_rows(leader).get, SINKS)) and "row " in printed.read_text(), "the first rows")
+        printed = cluster.spawn_canal_client("canal")
+        # The copy of a table without a key starts over at each takeover, so the ledger grows only after it.
+        until(lambda: min(copied_rows(leader).values()) > 1 and ids_in(printed, "stock.items"), "the first rows")
+        load = start_load(source)
         other, times, snapshots = cluster.add(), [], 0
         for number, fault in enumerate(itertools.islice(itertools.cycle(FAULTS), count)):
             if number == count // 2:
@@ -119,7 +127,7 @@ def test_no_consumer_lacks_a_change_and_none_is_applied_twice(lab, servers, coun
             cluster.mend(fault, leader)
             # Canal's client can deadlock if a relay freezes while it connects: see docs/cluster.md.
             ((reached,),) = source.sql("SELECT n FROM bench.counter")
-            until(lambda it=reached: it + 1 in counts_in(printed), f"the Canal client to follow a {fault}")
+            until(lambda it=reached: it + 1 in ids_in(printed, "bench.ledger"), f"the Canal client to follow a {fault}")
             leader, other = other, leader
         record_property("seconds until every sink had caught up", times)
         assert snapshots >= 3
@@ -127,6 +135,7 @@ def test_no_consumer_lacks_a_change_and_none_is_applied_twice(lab, servers, coun
         for relay in (leader, other):
             relay.config["source"]["main"]["snapshot_rows_per_second"] = None
             operating.reload(relay)
+        # A subscription that is being handed over shows no snapshot, so each check below waits too.
         until(lambda: not is_copying(leader), "the snapshots to end")
         load.kill()
         source.sql("UPDATE bench.sbtest1 SET pad = 'the end' WHERE id = 1")
@@ -136,7 +145,10 @@ def test_no_consumer_lacks_a_change_and_none_is_applied_twice(lab, servers, coun
         def in_postgres():
             return {table: sorted(postgres.rows(f"SELECT {it} FROM bench.{table}")) for table, it in COLUMNS.items()}
 
-        until(lambda: in_postgres()["counter"] == [(1, last)], "the last change in PostgreSQL")
+        def is_complete(found):
+            return found["counter"] == [(1, last)] and len(found["sbtest1"]) >= len(expected["sbtest1"])
+
+        until(lambda: is_complete(in_postgres()), "the last change and the whole copy in PostgreSQL")
         assert in_postgres() == expected
 
         until(lambda: watcher.seen[-1] == last, "the last count in the index")
@@ -144,8 +156,10 @@ def test_no_consumer_lacks_a_change_and_none_is_applied_twice(lab, servers, coun
         documents = lambda: sorted(tuple(it.values()) for it in search.documents(f"{name}-sbtest1").values())  # noqa: E731
         until(lambda: documents() == expected["sbtest1"], "the index to equal the table")
 
-        until(lambda: last in counts_in(printed), "the last count at the Canal client")
-        assert counts_in(printed) == set(range(1, last + 1))
+        items = {it for (it,) in source.sql("SELECT id FROM stock.items")}
+        until(lambda: ids_in(printed, "stock.items") == items, "every copied row at the Canal client")
+        until(lambda: last in ids_in(printed, "bench.ledger"), "the last count at the Canal client")
+        assert ids_in(printed, "bench.ledger") == set(range(1, last + 1))
         check_topics(kafka, name, expected)
 
 
@@ -174,9 +188,10 @@ def wait_until_delivered(relay):
     until(lambda: all(itertools.starmap(is_done, sinks().items())), f"the sinks of {relay} to catch up")
 
 
-def counts_in(printed):
+def ids_in(printed, table):
+    """The first column of the table's rows that the Canal client has printed."""
     lines = printed.read_text(errors="replace").split("\n")[:-1]
-    return {int(line.split()[2]) for line in lines if line.startswith("row ")}
+    return {int(line.split()[2]) for line in lines if line.startswith(f"row {table} ")}
 
 
 def check_topics(kafka, prefix, expected):
@@ -190,10 +205,12 @@ def check_topics(kafka, prefix, expected):
     counts = [it["after"]["n"] for it in changes("counter") if it["op"] == "u"]
     assert counts == list(range(counts[0], expected["counter"][0][1] + 1))
 
-    found, rows = changes("sbtest1"), {}
+    def replayed():
+        rows = {(it["after"] or it["before"])["id"]: it["after"] for it in changes("sbtest1")}
+        return sorted(tuple(it.values()) for it in rows.values() if it)
+
+    until(lambda: replayed() == expected["sbtest1"], "the topic to equal the table")
+    found = changes("sbtest1")
     copied = [it["after"]["id"] for it in found if it["op"] == "r"]
     logged = [(it["source"]["gtid"], it["source"]["pos"], it["op"]) for it in found if it["op"] != "r"]
     assert (len(set(copied)), len(set(logged))) == (len(copied), len(logged))
-    for change in found:
-        rows[(change["after"] or change["before"])["id"]] = change["after"]
-    assert sorted(tuple(it.values()) for it in rows.values() if it) == expected["sbtest1"]
