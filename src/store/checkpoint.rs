@@ -120,7 +120,7 @@ impl Log {
         let Some(found) = self.seek_gtids(&checkpoint.gtids)? else {
             return Ok(None);
         };
-        // Counting in another transaction would skip its first rows.
+        // Applied to another transaction, `event` and `row` would skip its first rows.
         let is_same = checkpoint.partial_gtid.is_empty()
             || self.gtid_at(found.log_offset())? == checkpoint.partial_gtid;
         Ok(is_same.then(|| token(found.log_offset())))

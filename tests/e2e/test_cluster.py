@@ -2,7 +2,6 @@
 
 import contextlib
 import tomllib
-import urllib.request
 import uuid
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from e2e import canal_wire, operating, queues, snapshots
 from e2e.cluster import Cluster, led_by
 from e2e.common import assert_same_data
 from e2e.scenarios import prepare_xa
-from harness import certificate, events, java, process
+from harness import certificate, events, java, monitoring, process
 from harness.endpoint import Position
 from harness.kafka import Kafka
 from harness.matrix import matrix
@@ -78,8 +77,9 @@ def test_leaders_spread_and_a_rolling_restart_repeats_nothing(lab, zookeeper):
                 )
                 assert (standby["state"], standby["leader"]["relay"]) == ("standby", other.config["listen"]["canal"])
                 assert f"leader at {other.config['listen']['canal']}" in operating.command(relay, "status")
-                with urllib.request.urlopen(f"http://{relay.config['listen']['http']}/metrics") as reply:
-                    assert "binrelay_cluster_relays 2\n" in reply.read().decode()
+                code, metrics = monitoring.request(relay.ports["http"], "/metrics")
+                assert code == 200
+                assert "binrelay_cluster_relays 2\n" in metrics
 
                 insert(source, [next(numbers) for _ in range(50)], "orders")
                 relay.stop()
@@ -182,7 +182,7 @@ def test_a_position_inside_a_lost_transaction_is_not_taken_for_one_in_the_next(l
     link.follow(source.login)
     source.sql(LEDGER)
     link.wait_for(source)
-    link.control("STOP SLAVE; RESET SLAVE ALL" if version == "mariadb" else "STOP REPLICA; RESET REPLICA ALL")
+    link.control("STOP REPLICA; RESET REPLICA ALL")
     rows = "; ".join(f"INSERT INTO shop.ledger VALUES ({number}, REPEAT('x', 2000))" for number in range(9))
     with Cluster(lab, zookeeper, source, {"all": {"start": "earliest"}}, start="earliest") as cluster:
         first = cluster.add()

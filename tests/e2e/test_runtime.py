@@ -134,6 +134,8 @@ def test_the_demo_shows_its_subscribers_and_a_client_attaches_as_it_says(lab, dr
         return re.search(pattern, (lab.directory / "demo.log").read_text())
 
     until(lambda: shown(r"copy +[1-9]\d+ existing rows; inserts: shop.orders"), "the demo to show its copy")
+    output = (lab.directory / "demo.log").read_text()
+    assert len(set(re.findall(r"\b[a-z]+\.[a-z_]+\b", output))) > 1, "it names no tables"
     command = until(lambda: shown(r"mysqlbinlog .*\n"), "the demo to say how to attach")[0]
     assert str(port) in command
     login = Endpoint(port, re.search(r"(?:--user[= ]|-u ?)(\w+)", command)[1])

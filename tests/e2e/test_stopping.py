@@ -3,25 +3,23 @@
 import contextlib
 import os
 import signal
-import urllib.request
 
 import pymysql
 import pytest
 
 from e2e.canal_wire import insert, source_with_tables, started_relay, subscribed, transaction
 from e2e.operating import mirror_of, subscription
+from harness import monitoring
 from harness.events import Dump, Type
 from harness.wait import until
 
 
-def http_status(relay):
-    with urllib.request.urlopen(f"http://{relay.config['listen']['http']}/status.json") as reply:
-        return reply.read().decode()
-
-
 def terminate(relay):
     os.kill(relay.process.pid, signal.SIGTERM)
-    until(lambda: "the relay is stopping" in http_status(relay), "the stop to begin")
+    relay.wait_for_log("stopping")
+    # That is logged before the clients' threads are told.
+    port = relay.ports["http"]
+    until(lambda: "the relay is stopping" in monitoring.request(port, "/status.json")[1], "the stop to begin")
 
 
 def assert_ends_well(relay):

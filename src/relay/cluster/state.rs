@@ -57,15 +57,13 @@ pub(super) fn locate(log: &Log, checkpoint: &Checkpoint) -> Result<Located, Stor
     if let Some(token) = log.find_checkpoint(checkpoint)? {
         return Ok(Located::At(token.at));
     }
+    // The log has the transactions before the partly delivered one, which may still arrive.
+    let has_gtids = !checkpoint.gtids.is_empty() && !checkpoint.partial_gtid.is_empty();
+    if has_gtids && log.seek_gtids(&checkpoint.gtids)?.is_some() {
+        return Ok(Located::Ahead);
+    }
     let is_missing = match checkpoint.gtids.is_empty() {
         true => first.is_some_and(|it| precedes(&checkpoint.file, &it.name)),
-        // The log has its place, but not the transaction that it is inside.
-        false
-            if !checkpoint.partial_gtid.is_empty()
-                && log.seek_gtids(&checkpoint.gtids)?.is_some() =>
-        {
-            false
-        }
         false => end.is_some_and(|it| it.executed.gtids.contains_all(&checkpoint.gtids)),
     };
     Ok(if is_missing {
@@ -125,7 +123,7 @@ impl SharedState {
         Ok(state)
     }
 
-    /// A cursor's token inside what starts at `at`.
+    /// The token of a cursor that is inside the transaction or snapshot entry at `at`.
     fn token_inside(&self, at: LogOffset) -> Option<ResumeToken> {
         let tokens = self.cursors.values().filter_map(|it| it.token);
         tokens.filter(|it| it.at == at && !is_boundary(*it)).max()
@@ -275,8 +273,8 @@ impl SharedState {
         subscription: &ServedSubscription,
     ) -> Result<(), StoreError> {
         let (cursors, snapshots) = (&subscription.source.cursors, &subscription.source.snapshots);
-        // The queues come first, since saving moves a cursor without one off the end of a file,
-        // where entries may lie.
+        // Adopt the snapshot queues before moving the cursors. While a queue is empty, a concurrent
+        // save advances its cursor to the next file, past any entries at the end of this one.
         for (name, shared) in &self.cursors {
             let cursor = cursors.cursor(&subscription.name, name);
             let adopt = || cursor.snapshots().adopt(shared.queue.clone());

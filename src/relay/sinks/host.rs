@@ -206,7 +206,7 @@ impl SinkLog for Host {
         let log = self.batch_cache.log();
         Box::pin(async move {
             let queue = self.cursor.snapshots();
-            // `resume_target` takes `is_copying` with an unused queue for a lost data directory.
+            // If the queue is unused, `resume_target` reads `is_copying` as a lost data directory.
             let has_begun = !queue.is_unused() || queue.is_full_snapshot_pending();
             Ok(Checkpoint {
                 is_copying: has_begun && queue.is_copying(token),
